@@ -1,0 +1,127 @@
+//! Slots in callers' hands.
+
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+use super::Account;
+use crate::admission::{
+    Call, Closing, Grant, HoldKey, Holder, Job, Outcome, Returned, Step, Stock, breaker::Pass,
+};
+
+const HOLDERS_NAMED: usize = 3;
+
+pub(in crate::admission) struct Hold {
+    pub call: Call,
+    pass: Pass,
+    since: Instant,
+    carved: bool,
+    reported: bool,
+}
+
+impl<C: Stock> Account<C> {
+    /// Ends a hold, and gives its connection back if that is fit to lend.
+    pub fn release(
+        &mut self,
+        key: HoldKey,
+        returned: Returned<C>,
+        outcome: Outcome,
+        step: &mut Step<C>,
+    ) -> Option<C> {
+        let now = step.now;
+        let hold = self.holds.remove(key.0);
+        if let Some(tenant) = &hold.call.tenant {
+            self.queue.leave(tenant);
+        }
+        let latency = now - hold.call.arrived;
+        if hold.carved {
+            self.carved -= 1;
+        } else if outcome != Outcome::Unused {
+            self.tally.calls += 1;
+            self.tally.waited += hold.since - hold.call.arrived;
+            self.tally.held += now - hold.since;
+            if let Some(guard) = &mut self.guard {
+                guard.record(latency);
+            }
+        }
+        self.tell_breaker(hold.pass, outcome, latency, now);
+        match returned {
+            Returned::Clean(mut connection) => {
+                let vitals = connection.vitals();
+                (vitals.idle_since, vitals.answered) = (now, now);
+                self.last_clean = Some(now);
+                self.vet(connection, step)
+            }
+            Returned::Untouched(connection) => self.vet(connection, step),
+            Returned::Unfit(connection, why) => {
+                self.lingering += 1;
+                self.closing += 1;
+                step.jobs.push(Job::Close(
+                    Closing { workload: self.id, why, lingers: true },
+                    connection,
+                ));
+                None
+            }
+            Returned::Nothing => None,
+        }
+    }
+
+    /// Turns a hold into one that lasts as long as a real `PgPool`, and is no call.
+    pub fn carve(&mut self, key: HoldKey, now: Instant) {
+        let hold = &mut self.holds[key.0];
+        hold.carved = true;
+        self.carved += 1;
+        let pass = std::mem::take(&mut hold.pass);
+        self.tell_breaker(pass, Outcome::Unused, Duration::ZERO, now);
+    }
+
+    pub(super) fn tell_breaker(
+        &mut self,
+        pass: Pass,
+        outcome: Outcome,
+        latency: Duration,
+        now: Instant,
+    ) {
+        if let Some(breaker) = &mut self.breaker {
+            breaker.record(pass, outcome, latency, now);
+        }
+    }
+
+    pub fn oldest_holders(&self, now: Instant) -> Vec<Holder> {
+        let mut holders: Vec<_> = self.holds.iter().map(|(_, hold)| hold.holder(now)).collect();
+        holders.sort_unstable_by_key(|holder| std::cmp::Reverse(holder.held));
+        holders.truncate(HOLDERS_NAMED);
+        holders
+    }
+
+    /// The holds that have passed `hold_warning` since the last time of asking.
+    pub fn newly_overdue(&mut self, now: Instant) -> Vec<Holder> {
+        let Some(limit) = self.limits.hold_warning else { return Vec::new() };
+        let holds = self.holds.iter_mut().map(|(_, hold)| hold);
+        let overdue =
+            holds.filter(|hold| !hold.reported && !hold.carved && now - hold.since >= limit);
+        overdue
+            .map(|hold| {
+                hold.reported = true;
+                hold.holder(now)
+            })
+            .collect()
+    }
+}
+
+impl Hold {
+    fn holder(&self, now: Instant) -> Holder {
+        Holder { location: self.call.location, held: now - self.since }
+    }
+}
+
+pub(super) fn grant<C>(
+    holds: &mut Slab<Hold>,
+    call: Call,
+    pass: Pass,
+    connection: C,
+    now: Instant,
+) -> Grant<C> {
+    let hold = Hold { call, pass, since: now, carved: false, reported: false };
+    Grant { hold: HoldKey(holds.insert(hold)), connection, at: now }
+}

@@ -1,0 +1,323 @@
+//! Every workload's account, and the one path by which any event turns into grants.
+
+use std::{
+    task::{Poll, Waker},
+    time::{Duration, Instant},
+};
+
+use super::{
+    Answer, Arrival, Call, Closing, Fault, Grant, HoldKey, Holder, Limits, Outcome, Reason,
+    Refusal, Retirement, Returned, Standing, Step, Stock, Ticket, account::Account, budget::Budget,
+    guard::Others, outage::Outage,
+};
+
+const SWEEP_EVERY: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct WorkloadId(pub usize);
+
+pub(crate) struct Ledger<C: Stock> {
+    pub(super) accounts: Vec<Account<C>>,
+    pub(super) budget: Option<Budget>,
+    jitter: fastrand::Rng,
+    swept: Option<Instant>,
+    closed: bool,
+}
+
+impl<C: Stock> Ledger<C> {
+    pub fn new(seed: u64) -> Self {
+        Self {
+            accounts: Vec::new(),
+            budget: None,
+            jitter: fastrand::Rng::with_seed(seed),
+            swept: None,
+            closed: false,
+        }
+    }
+
+    /// Sets every workload's limits and generation of settings, in the order of their ids.
+    pub fn configure(
+        &mut self,
+        budget: Option<usize>,
+        workloads: &[(Limits, u64)],
+        step: &mut Step<C>,
+    ) {
+        for (index, &(limits, generation)) in workloads.iter().enumerate() {
+            if index == self.accounts.len() {
+                self.accounts.push(Account::new(WorkloadId(index), limits));
+            }
+            let account = &mut self.accounts[index];
+            (account.closed, account.owed) = (self.closed, 0);
+            account.configure(limits, generation, step);
+        }
+        self.budget = budget.map(Budget::new);
+        self.tick(step);
+    }
+
+    pub fn acquire_timeout(&self, id: WorkloadId) -> Duration {
+        self.accounts[id.0].limits.acquire_timeout
+    }
+
+    pub fn try_grant(
+        &mut self,
+        id: WorkloadId,
+        call: &Call,
+        step: &mut Step<C>,
+    ) -> Option<Grant<C>> {
+        self.accounts[id.0].try_grant(call, step)
+    }
+
+    pub fn arrive(
+        &mut self,
+        id: WorkloadId,
+        call: Call,
+        waker: &Waker,
+        step: &mut Step<C>,
+    ) -> Arrival<C> {
+        let arrival = self.accounts[id.0].arrive(call, waker, step);
+        if matches!(arrival, Arrival::Queued(_)) {
+            self.dispatch(id, None, step);
+        }
+        arrival
+    }
+
+    pub fn claim(&mut self, id: WorkloadId, ticket: Ticket, waker: &Waker) -> Poll<Answer<C>> {
+        self.accounts[id.0].claim(ticket, waker)
+    }
+
+    pub fn time_out(&mut self, id: WorkloadId, ticket: Ticket, step: &mut Step<C>) -> Answer<C> {
+        let answer = self.accounts[id.0].time_out(ticket, self.budget.is_some(), step.now);
+        self.dispatch(id, None, step);
+        answer
+    }
+
+    /// Times out a caller who is in no queue: its connection took too long to prepare.
+    pub fn overran(&mut self, id: WorkloadId, now: Instant) -> Refusal<C::Cause> {
+        self.accounts[id.0].refusal(Some(Reason::TimedOut), now)
+    }
+
+    pub fn give_up(&mut self, id: WorkloadId, ticket: Ticket, step: &mut Step<C>) {
+        match self.accounts[id.0].give_up(ticket, step.now) {
+            Some(Ok(grant)) => self.release(
+                id,
+                grant.hold,
+                Returned::Untouched(grant.connection),
+                Outcome::Unused,
+                step,
+            ),
+            _ => self.dispatch(id, None, step),
+        }
+    }
+
+    pub fn release(
+        &mut self,
+        id: WorkloadId,
+        hold: HoldKey,
+        returned: Returned<C>,
+        outcome: Outcome,
+        step: &mut Step<C>,
+    ) {
+        if matches!(returned, Returned::Unfit(_, Retirement::Broken)) {
+            self.suspect(id, step);
+        }
+        let in_hand = self.accounts[id.0].release(hold, returned, outcome, step);
+        self.dispatch(id, in_hand, step);
+    }
+
+    pub fn carve(&mut self, id: WorkloadId, hold: HoldKey, step: &mut Step<C>) {
+        self.accounts[id.0].carve(hold, step.now);
+        self.dispatch(id, None, step);
+    }
+
+    /// Ends a [`Job::Open`](super::Job::Open). `None` means that it never got to run.
+    pub fn opened(
+        &mut self,
+        id: WorkloadId,
+        result: Option<Result<C, (Fault, C::Cause)>>,
+        step: &mut Step<C>,
+    ) {
+        let account = &mut self.accounts[id.0];
+        account.opening -= 1;
+        let mut in_hand = None;
+        match result {
+            Some(Ok(mut connection)) => {
+                account.outage = None;
+                account.server = Some(connection.vitals().server);
+                in_hand = account.vet(connection, step);
+            }
+            Some(Err((fault, cause))) => {
+                account.outage = Some(Outage::after(
+                    account.outage.take(),
+                    fault,
+                    cause,
+                    step.now,
+                    self.jitter.f64(),
+                ));
+            }
+            None => {}
+        }
+        self.dispatch(id, in_hand, step);
+    }
+
+    /// Ends a [`Job::Check`](super::Job::Check).
+    pub fn checked(&mut self, id: WorkloadId, mut connection: C, alive: bool, step: &mut Step<C>) {
+        let account = &mut self.accounts[id.0];
+        account.checking -= 1;
+        let mut in_hand = None;
+        if alive {
+            connection.vitals().answered = step.now;
+            in_hand = account.vet(connection, step);
+        } else {
+            account.retire(connection, Retirement::Broken, step);
+            self.suspect(id, step);
+        }
+        self.dispatch(id, in_hand, step);
+    }
+
+    /// Ends a [`Job::Close`](super::Job::Close).
+    pub fn closed(&mut self, closing: Closing, step: &mut Step<C>) {
+        let account = &mut self.accounts[closing.workload.0];
+        account.closing -= 1;
+        account.lingering -= usize::from(closing.lingers);
+        self.dispatch(closing.workload, None, step);
+        if let Some(budget) = &mut self.budget {
+            budget.share_out(&mut self.accounts, step);
+        }
+    }
+
+    /// The control connection cannot reach this workload's server. Its own connects will tell more.
+    pub fn server_lost(
+        &mut self,
+        id: WorkloadId,
+        fault: Fault,
+        cause: C::Cause,
+        step: &mut Step<C>,
+    ) {
+        let account = &mut self.accounts[id.0];
+        account
+            .outage
+            .get_or_insert_with(|| Outage::after(None, fault, cause, step.now, self.jitter.f64()));
+        account.last_clean = None;
+        account.check_idle(usize::MAX, step);
+        self.dispatch(id, None, step);
+    }
+
+    /// The control connection is new: the server is back, or may have restarted.
+    pub fn server_found(&mut self, id: WorkloadId, step: &mut Step<C>) {
+        let account = &mut self.accounts[id.0];
+        account.outage.take_if(|outage| outage.fault == Fault::Network);
+        account.check_idle(usize::MAX, step);
+        self.dispatch(id, None, step);
+    }
+
+    /// Connections seldom die alone, so the idle ones on that server are pinged before any use.
+    fn suspect(&mut self, id: WorkloadId, step: &mut Step<C>) {
+        let server = self.accounts[id.0].server;
+        for account in self.accounts.iter_mut().filter(|account| account.server == server) {
+            account.last_clean = None;
+            account.check_idle(usize::MAX, step);
+        }
+    }
+
+    /// Every event ends here.
+    fn dispatch(&mut self, id: WorkloadId, in_hand: Option<C>, step: &mut Step<C>) {
+        let account = &mut self.accounts[id.0];
+        account.serve(in_hand, step);
+        match (account.wanted(step.now), &mut self.budget) {
+            (0, _) => {}
+            (wanted, None) => account.start_opening(wanted, step),
+            (_, Some(budget)) if budget.is_due(account, step.now) => {
+                budget.share_out(&mut self.accounts, step)
+            }
+            _ => {}
+        }
+    }
+
+    /// Does what the passing of time calls for.
+    pub fn tick(&mut self, step: &mut Step<C>) {
+        let now = step.now;
+        if self.swept.is_none_or(|at| now - at >= SWEEP_EVERY) {
+            self.swept = Some(now);
+            self.accounts.iter_mut().for_each(|account| account.sweep(step));
+        }
+        self.run_guards(now);
+        if let Some(budget) = &mut self.budget {
+            budget.share_out(&mut self.accounts, step);
+        }
+        for index in 0..self.accounts.len() {
+            if let Some(breaker) = &mut self.accounts[index].breaker {
+                breaker.tick(now);
+            }
+            self.dispatch(WorkloadId(index), None, step);
+        }
+    }
+
+    fn run_guards(&mut self, now: Instant) {
+        self.accounts.iter_mut().for_each(|account| account.throttle = None);
+        for index in 0..self.accounts.len() {
+            let Some(mut guard) = self.accounts[index].guard.take() else { continue };
+            let guarded = &self.accounts[index];
+            let (id, server, busy) =
+                (guarded.id, guarded.server, guarded.in_use() > guarded.carved);
+            let yields = |other: &Account<C>| {
+                other.id != id
+                    && !other.limits.critical
+                    && other.server.is_none_or(|s| Some(s) == server)
+            };
+            let mut others = Others::default();
+            for other in self.accounts.iter().filter(|other| yields(other)) {
+                // No cut can bring a workload below its reserved share, so none waits for that.
+                let in_use = other.in_use() - other.carved;
+                let floor = if in_use <= other.limits.reserved() { guard.limit() } else { None };
+                others.busiest =
+                    others.busiest.max(floor.map_or(in_use, |limit| in_use.min(limit)));
+                others.largest = others.largest.max(other.limits.max_size);
+            }
+            guard.tick(busy, others, now);
+            if let Some(limit) = guard.limit() {
+                for other in self.accounts.iter_mut().filter(|other| yields(other)) {
+                    other.throttle = Some(other.throttle.map_or(limit, |lower| lower.min(limit)));
+                }
+            }
+            self.accounts[index].guard = Some(guard);
+        }
+    }
+
+    /// Refuses every caller from now on, and closes each connection as it becomes idle.
+    pub fn close(&mut self, step: &mut Step<C>) {
+        self.closed = true;
+        for account in &mut self.accounts {
+            account.closed = true;
+            account.refuse_all(None, step);
+            account.retire_idle(usize::MAX, Retirement::Shutdown, step, |_| true);
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.accounts.iter().all(|account| account.open() == 0)
+    }
+
+    pub fn has_waiters(&self, id: WorkloadId) -> bool {
+        self.accounts[id.0].queue.in_line() > 0
+    }
+
+    pub fn budget(&self) -> Option<usize> {
+        self.budget.as_ref().map(|budget| budget.total)
+    }
+
+    pub fn standing(&self, id: WorkloadId, now: Instant) -> Standing<C::Cause> {
+        self.accounts[id.0].standing(now)
+    }
+
+    pub fn oldest_holders(&self, id: WorkloadId, now: Instant) -> Vec<Holder> {
+        self.accounts[id.0].oldest_holders(now)
+    }
+
+    pub fn newly_overdue(&mut self, id: WorkloadId, now: Instant) -> Vec<Holder> {
+        self.accounts[id.0].newly_overdue(now)
+    }
+}

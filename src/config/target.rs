@@ -1,0 +1,91 @@
+//! Where connections go. Nothing here prints a password.
+
+use std::{fmt, sync::Arc};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use sqlx::{ConnectOptions, postgres::PgConnectOptions};
+use url::Url;
+
+type Provider = dyn Fn() -> BoxFuture<'static, sqlx::Result<PgConnectOptions>> + Send + Sync;
+
+#[derive(Clone)]
+pub(crate) enum Target {
+    Url(Arc<(Url, PgConnectOptions)>),
+    Options(Arc<PgConnectOptions>),
+    Provider(Arc<Provider>),
+}
+
+impl Target {
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let bad = |why: &dyn fmt::Display| {
+            format!(
+                "not a Postgres URL ({why}); write postgres://USER:PASSWORD@HOST:5432/DATABASE, \
+                 with any / ? # or @ in the password percent-encoded"
+            )
+        };
+        let url = Url::parse(text).map_err(|error| bad(&error))?;
+        if !matches!(url.scheme(), "postgres" | "postgresql") || !url.has_authority() {
+            return Err(bad(&"it does not start with postgres://"));
+        }
+        // Part of a password would be taken for a database or a parameter, and shown in errors.
+        let stray = url.query_pairs().any(|(key, _)| key.contains('@'));
+        if stray || url.path().contains('@') || url.fragment().is_some() {
+            return Err(bad(&"it has a stray / ? or #"));
+        }
+        // sqlx logs the value of each parameter that it does not know.
+        let secret = |key: &str| {
+            let lower = key.to_lowercase();
+            lower.contains("pass") || lower == "pwd" || strsim::osa_distance(&lower, "password") < 3
+        };
+        if let Some((key, _)) = url.query_pairs().find(|(k, _)| k != "password" && secret(k)) {
+            return Err(format!("sqlx has no URL parameter `{key}`; remove it, or use `password`"));
+        }
+        let options = PgConnectOptions::from_url(&url).map_err(|error| bad(&error))?;
+        Ok(Self::Url(Arc::new((url, options))))
+    }
+
+    pub fn provider<F>(provide: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = sqlx::Result<PgConnectOptions>> + Send + 'static,
+    {
+        Self::Provider(Arc::new(move || provide().boxed()))
+    }
+
+    pub fn fixed(&self) -> Option<&PgConnectOptions> {
+        match self {
+            Self::Url(parsed) => Some(&parsed.1),
+            Self::Options(options) => Some(options),
+            Self::Provider(_) => None,
+        }
+    }
+
+    /// The options for one connect.
+    pub async fn options(&self) -> sqlx::Result<PgConnectOptions> {
+        match self {
+            Self::Url(parsed) => Ok(parsed.1.clone()),
+            Self::Options(options) => Ok(PgConnectOptions::clone(options)),
+            Self::Provider(provide) => provide().await,
+        }
+    }
+}
+
+/// sqlx's options cannot be compared, so those given in code equal only their own clones.
+impl PartialEq for Target {
+    fn eq(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Url(a), Self::Url(b)) => a.0 == b.0,
+            (Self::Options(a), Self::Options(b)) => Arc::ptr_eq(a, b),
+            (Self::Provider(a), Self::Provider(b)) => Arc::ptr_eq(a, b),
+            _ => false,
+        }
+    }
+}
+
+impl fmt::Debug for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.fixed() {
+            Some(o) => write!(f, "{}@{}:{}", o.get_username(), o.get_host(), o.get_port()),
+            None => f.write_str("<provider>"),
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! The state of a bulkhead at one moment, and the health that follows from it.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use serde::Serialize;
+
+use crate::{
+    BreakerState, GuardState, Reason,
+    admission::{Fault, Holder, Standing},
+    core::Core,
+    postgres::{Cause, summary},
+};
+
+const REJECTING_FOR: Duration = Duration::from_secs(1);
+
+/// The state of a bulkhead. It holds no SQL, URL or tenant key.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// The health of the whole.
+    pub status: Status,
+    /// The time that the totals cover.
+    pub uptime_seconds: f64,
+    /// The shared budget, if there is one.
+    pub max_connections: Option<usize>,
+    /// By name.
+    pub workloads: BTreeMap<String, WorkloadSnapshot>,
+}
+
+/// The health of a bulkhead. Being full is not being down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    /// Every workload is [`WorkloadStatus::Ok`].
+    Ok,
+    /// Some workload is full, rejecting or cut off.
+    Degraded,
+    /// A critical workload (any, where none is critical) cannot reach Postgres, or it is closed.
+    Down,
+}
+
+/// The first of these that holds for a workload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum WorkloadStatus {
+    /// The bulkhead is closed.
+    Closed,
+    /// Connects fail, and no connection is known to work.
+    Unreachable,
+    /// Its circuit breaker is open or half-open.
+    BreakerOpen,
+    /// The latency guard holds it below `max_size`, and it is at that limit.
+    Throttled,
+    /// Every slot is taken.
+    Saturated,
+    /// The server, the database or the role allows no more connections.
+    ConnectionLimit,
+    /// It refused a caller within the last second.
+    Rejecting,
+    /// None of the above.
+    Ok,
+}
+
+/// The state of one workload.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct WorkloadSnapshot {
+    /// Its health.
+    pub status: WorkloadStatus,
+    /// Whether it decides readiness.
+    pub critical: bool,
+    /// The hard cap.
+    pub max_size: usize,
+    /// The working limit: `max_size`, or less while it is throttled.
+    pub limit: usize,
+    /// Its share of the budget, if there is one.
+    pub reserved: Option<usize>,
+    /// Free slots, open or not.
+    pub available: usize,
+    /// Held slots, including those being reclaimed and those carved out.
+    pub in_use: usize,
+    /// The most slots in use at once over the last 10 to 20 s.
+    pub peak_in_use: usize,
+    /// Open connections that nobody is using.
+    pub idle: usize,
+    /// Slots that back a real `PgPool`.
+    pub carved: usize,
+    /// Callers in the queue.
+    pub waiting: usize,
+    /// The bound of the queue.
+    pub max_waiting: usize,
+    /// Tenants that hold or wait for a slot.
+    pub tenants: usize,
+    /// Calls that have ended.
+    pub calls: u64,
+    /// The total time that those waited.
+    pub wait_seconds: f64,
+    /// The total time that those held a slot.
+    pub hold_seconds: f64,
+    /// The total time for which every slot was taken.
+    pub saturated_seconds: f64,
+    /// Totals, for the reasons that have occurred.
+    pub rejections: BTreeMap<Reason, u64>,
+    /// Its circuit breaker, if it has one.
+    pub breaker: Option<BreakerState>,
+    /// Its latency guard, if it has a `latency_target`.
+    pub guard: Option<GuardState>,
+    /// Why connects are failing, in fixed words. Logs and rejections have the full error.
+    pub connect_error: Option<&'static str>,
+    /// The three oldest.
+    pub holders: Vec<HolderSnapshot>,
+}
+
+/// Who holds a slot.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct HolderSnapshot {
+    /// The file and line that took it, or `a one-shot query`.
+    pub location: String,
+    /// For how long.
+    pub held_seconds: f64,
+}
+
+impl Snapshot {
+    pub(crate) fn of(core: &Core) -> Self {
+        // The lock is taken for one workload at a time, so that callers never wait for all.
+        let workloads = core.workloads().into_iter().map(|workload| {
+            let now = Instant::now();
+            let ledger = core.ledger();
+            let (standing, holders, budget) = (
+                ledger.standing(workload.id, now),
+                ledger.oldest_holders(workload.id, now),
+                ledger.budget(),
+            );
+            drop(ledger);
+            (
+                workload.name.to_string(),
+                WorkloadSnapshot::of(&standing, &holders, budget.is_some(), now),
+            )
+        });
+        let workloads: BTreeMap<_, _> = workloads.collect();
+        let any_critical = workloads.values().any(|workload| workload.critical);
+        let is_down = |workload: &WorkloadSnapshot| match workload.status {
+            WorkloadStatus::Unreachable => workload.critical || !any_critical,
+            status => status == WorkloadStatus::Closed,
+        };
+        let status = if workloads.values().any(is_down) {
+            Status::Down
+        } else if workloads.values().all(|workload| workload.status == WorkloadStatus::Ok) {
+            Status::Ok
+        } else {
+            Status::Degraded
+        };
+        let max_connections = core.ledger().budget();
+        Self {
+            status,
+            uptime_seconds: core.started.elapsed().as_secs_f64(),
+            max_connections,
+            workloads,
+        }
+    }
+}
+
+impl WorkloadSnapshot {
+    fn of(standing: &Standing<Cause>, holders: &[Holder], budgeted: bool, now: Instant) -> Self {
+        let Standing { limits, tally, .. } = standing;
+        let rejections =
+            Reason::ALL.into_iter().zip(tally.rejections).filter(|(_, count)| *count > 0);
+        let holders = holders.iter().map(|holder| HolderSnapshot {
+            location: holder.place(),
+            held_seconds: holder.held.as_secs_f64(),
+        });
+        Self {
+            status: WorkloadStatus::of(standing, now),
+            critical: limits.critical,
+            max_size: limits.max_size,
+            limit: standing.limit,
+            reserved: budgeted.then(|| limits.share()),
+            available: standing.limit.saturating_sub(standing.in_use),
+            in_use: standing.in_use,
+            peak_in_use: tally.peak(),
+            idle: standing.idle,
+            carved: standing.carved,
+            waiting: standing.waiting,
+            max_waiting: limits.max_waiting,
+            tenants: standing.tenants,
+            calls: tally.calls,
+            wait_seconds: tally.waited.as_secs_f64(),
+            hold_seconds: tally.held.as_secs_f64(),
+            saturated_seconds: tally.saturated(now).as_secs_f64(),
+            rejections: rejections.collect(),
+            breaker: standing.breaker,
+            guard: standing.guard,
+            connect_error: standing.failure.as_ref().map(|(_, cause)| summary(cause)),
+            holders: holders.collect(),
+        }
+    }
+}
+
+impl WorkloadStatus {
+    fn of(standing: &Standing<Cause>, now: Instant) -> Self {
+        if standing.closed {
+            Self::Closed
+        } else if standing.cut_off {
+            Self::Unreachable
+        } else if standing.breaker.is_some_and(|state| state != BreakerState::Closed) {
+            Self::BreakerOpen
+        } else if standing.in_use >= standing.limit && standing.limit < standing.limits.max_size {
+            Self::Throttled
+        } else if standing.in_use >= standing.limit {
+            Self::Saturated
+        } else if matches!(standing.failure, Some((Fault::Limit, _))) {
+            Self::ConnectionLimit
+        } else if standing.tally.last_rejection.is_some_and(|at| now - at < REJECTING_FOR) {
+            Self::Rejecting
+        } else {
+            Self::Ok
+        }
+    }
+}

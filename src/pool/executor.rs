@@ -1,0 +1,185 @@
+//! One-shot queries: a slot for one statement, and no round trip but its own.
+
+use futures_util::{StreamExt, future::BoxFuture, stream::BoxStream};
+use sqlx::{
+    Describe, Either, Error, Execute, Executor, PgConnection, Postgres, Result, SqlStr,
+    error::BoxDynError,
+    postgres::{PgArguments, PgQueryResult, PgRow, PgStatement, PgTypeInfo},
+};
+
+use super::{
+    Pool,
+    slot::{Slot, State},
+};
+use crate::{
+    admission::{Outcome, Retirement},
+    postgres::{Work, is_broken, is_server_trouble, may_open_transaction, unless_silent},
+};
+
+/// A query taken apart, since sqlx shows its text only by consuming it.
+struct Statement {
+    sql: SqlStr,
+    arguments: Option<PgArguments>,
+    prepared: Option<Box<PgStatement>>,
+    persistent: bool,
+}
+
+impl Statement {
+    fn of<'q>(mut query: impl Execute<'q, Postgres>) -> Result<Self> {
+        Ok(Self {
+            prepared: query.statement().cloned().map(Box::new),
+            arguments: query.take_arguments().map_err(Error::Encode)?,
+            persistent: query.persistent(),
+            sql: query.sql(),
+        })
+    }
+}
+
+impl Execute<'_, Postgres> for Statement {
+    fn sql(self) -> SqlStr {
+        self.sql
+    }
+
+    fn statement(&self) -> Option<&PgStatement> {
+        self.prepared.as_deref()
+    }
+
+    fn take_arguments(&mut self) -> Result<Option<PgArguments>, BoxDynError> {
+        Ok(self.arguments.take())
+    }
+
+    fn persistent(&self) -> bool {
+        self.persistent
+    }
+}
+
+impl Slot {
+    /// Says whether the statement, if it runs to its end, leaves the connection clean.
+    fn start(&mut self, statement: &Statement) -> bool {
+        self.set(State::Busy(Work::Statement(statement.sql.clone())));
+        !may_open_transaction(statement.sql.as_str(), statement.arguments.is_some())
+    }
+
+    fn end(mut self, error: Option<&Error>, leaves_clean: bool) {
+        let Some(error) = error else {
+            if leaves_clean {
+                self.set(State::Clean);
+            }
+            return;
+        };
+        if is_server_trouble(error) {
+            self.held().outcome = Outcome::Failed;
+        }
+        if is_broken(error) {
+            self.set(State::Unfit(Retirement::Broken));
+        }
+    }
+}
+
+type Run<T> = for<'c> fn(&'c mut PgConnection, Statement) -> BoxFuture<'c, Result<T>>;
+
+impl Pool {
+    fn one_shot<'e, T: Send + 'static>(
+        &self,
+        statement: Result<Statement>,
+        run: Run<T>,
+    ) -> BoxFuture<'e, Result<T>> {
+        let pool = self.clone();
+        Box::pin(async move {
+            let statement = statement?;
+            let mut slot = pool.slot(None, false).await?;
+            let leaves_clean = slot.start(&statement);
+            let (connection, backend) = slot.connection().split();
+            let result = unless_silent(backend, run(connection, statement)).await.flatten();
+            slot.end(result.as_ref().err(), leaves_clean);
+            result
+        })
+    }
+
+    fn stream<'e>(
+        &self,
+        statement: Result<Statement>,
+    ) -> BoxStream<'e, Result<Either<PgQueryResult, PgRow>>> {
+        let pool = self.clone();
+        Box::pin(async_stream::try_stream! {
+            let statement = statement?;
+            let mut slot = pool.slot(None, false).await?;
+            let leaves_clean = slot.start(&statement);
+            let held = slot.held();
+            let (connection, backend) = held.connection.as_mut().expect("a lent slot has a connection").split();
+            let mut replies = connection.fetch_many(statement);
+            let error = loop {
+                // A reader who stops between rows has what it wanted. One who stops waiting has not.
+                held.satisfied = false;
+                match unless_silent(backend, replies.next()).await {
+                    Ok(Some(Ok(reply))) => {
+                        held.satisfied = true;
+                        yield reply;
+                    }
+                    Ok(None) => break None,
+                    Ok(Some(Err(error))) | Err(error) => break Some(error),
+                }
+            };
+            drop(replies);
+            // Before the error is handed over, since the caller may keep the stream.
+            slot.end(error.as_ref(), leaves_clean);
+            error.map_or(Ok(()), Err)?;
+        })
+    }
+}
+
+impl<'p> Executor<'p> for &'_ Pool {
+    type Database = Postgres;
+
+    fn execute<'e, 'q: 'e, E: 'q + Execute<'q, Postgres>>(
+        self,
+        query: E,
+    ) -> BoxFuture<'e, Result<PgQueryResult>>
+    where
+        'p: 'e,
+    {
+        self.one_shot(Statement::of(query), |connection, statement| connection.execute(statement))
+    }
+
+    fn fetch_optional<'e, 'q: 'e, E: 'q + Execute<'q, Postgres>>(
+        self,
+        query: E,
+    ) -> BoxFuture<'e, Result<Option<PgRow>>>
+    where
+        'p: 'e,
+    {
+        self.one_shot(Statement::of(query), |connection, statement| {
+            connection.fetch_optional(statement)
+        })
+    }
+
+    fn fetch_many<'e, 'q: 'e, E: 'q + Execute<'q, Postgres>>(
+        self,
+        query: E,
+    ) -> BoxStream<'e, Result<Either<PgQueryResult, PgRow>>>
+    where
+        'p: 'e,
+    {
+        self.stream(Statement::of(query))
+    }
+
+    fn prepare_with<'e>(
+        self,
+        sql: SqlStr,
+        parameters: &'e [PgTypeInfo],
+    ) -> BoxFuture<'e, Result<PgStatement>>
+    where
+        'p: 'e,
+    {
+        let lease = self.acquire();
+        Box::pin(async move { lease.await?.prepare_with(sql, parameters).await })
+    }
+
+    fn describe<'e>(self, sql: SqlStr) -> BoxFuture<'e, Result<Describe<Postgres>>>
+    where
+        'p: 'e,
+    {
+        let lease = self.acquire();
+        Box::pin(async move { lease.await?.describe(sql).await })
+    }
+}

@@ -1,0 +1,104 @@
+//! A connection on loan.
+
+use std::{
+    fmt,
+    ops::{Deref, DerefMut},
+};
+
+use futures_util::future::BoxFuture;
+use sqlx::{Acquire, PgConnection, Postgres, Transaction};
+use tokio::sync::oneshot;
+
+use super::slot::{Slot, State};
+use crate::postgres::Work;
+
+/// A connection on loan to a caller, like sqlx's `PoolConnection`.
+///
+/// Dropping it, anywhere, gives it back. The slot stays held until the server has finished, and a
+/// transaction that was left open is rolled back.
+pub struct Lease {
+    slot: Slot,
+    touched: bool,
+}
+
+impl Lease {
+    pub(super) fn new(slot: Slot) -> Self {
+        Self { slot, touched: false }
+    }
+
+    /// Closes the connection instead of giving it back, and waits until its backend is gone.
+    ///
+    /// # Errors
+    /// None at present. It returns a `Result` as sqlx's does.
+    ///
+    /// # Cancel safety
+    /// Once polled, the close goes on without the future.
+    pub async fn close(mut self) -> sqlx::Result<()> {
+        let (farewell, gone) = oneshot::channel();
+        self.slot.connection().farewell = Some(farewell);
+        self.close_on_drop();
+        drop(self);
+        let _ = gone.await;
+        Ok(())
+    }
+
+    /// Has the connection closed when this is dropped, for one whose session must not be reused.
+    pub fn close_on_drop(&mut self) {
+        self.slot.held().close = true;
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if self.touched {
+            let work = Work::on(self.slot.peek().get());
+            self.slot.set(State::Busy(work));
+        }
+    }
+}
+
+impl Deref for Lease {
+    type Target = PgConnection;
+
+    fn deref(&self) -> &PgConnection {
+        self.slot.peek().get()
+    }
+}
+
+impl DerefMut for Lease {
+    fn deref_mut(&mut self) -> &mut PgConnection {
+        self.touched = true;
+        self.slot.connection().get_mut()
+    }
+}
+
+impl AsRef<PgConnection> for Lease {
+    fn as_ref(&self) -> &PgConnection {
+        self
+    }
+}
+
+impl AsMut<PgConnection> for Lease {
+    fn as_mut(&mut self) -> &mut PgConnection {
+        self
+    }
+}
+
+impl<'c> Acquire<'c> for &'c mut Lease {
+    type Database = Postgres;
+    type Connection = &'c mut PgConnection;
+
+    fn acquire(self) -> BoxFuture<'c, sqlx::Result<Self::Connection>> {
+        Acquire::acquire(self.deref_mut())
+    }
+
+    fn begin(self) -> BoxFuture<'c, sqlx::Result<Transaction<'c, Postgres>>> {
+        Acquire::begin(self.deref_mut())
+    }
+}
+
+impl fmt::Debug for Lease {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Lease").finish_non_exhaustive()
+    }
+}

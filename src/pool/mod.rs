@@ -1,0 +1,174 @@
+//! What callers hold: the handle to one workload, and what it lends.
+
+mod carve;
+mod executor;
+mod lease;
+mod rejection;
+mod slot;
+mod transaction;
+mod wait;
+
+use std::{fmt, panic::Location, sync::Arc, time::Instant};
+
+use futures_util::future::BoxFuture;
+use sqlx::{Acquire, Postgres, SqlSafeStr, Transaction};
+
+pub use lease::Lease;
+pub use rejection::Rejection;
+
+use crate::{
+    admission::{Call, Standing, Tenant},
+    bulkhead::Owner,
+    postgres::Cause,
+    workload::Workload,
+};
+
+/// The cheap, cloneable handle to one workload. Use it as you would a `PgPool`.
+///
+/// `&Pool` is an [`Executor`](sqlx::Executor) and an [`Acquire`]. It keeps its bulkhead alive.
+#[derive(Clone)]
+pub struct Pool(Arc<Handle>);
+
+struct Handle {
+    owner: Arc<Owner>,
+    workload: Arc<Workload>,
+    tenant: Option<Tenant>,
+}
+
+type Caller = &'static Location<'static>;
+
+impl Pool {
+    pub(crate) fn new(owner: Arc<Owner>, workload: Arc<Workload>) -> Self {
+        Self(Arc::new(Handle { owner, workload, tenant: None }))
+    }
+
+    /// The workload's name.
+    pub fn name(&self) -> &str {
+        &self.0.workload.name
+    }
+
+    /// A handle whose calls count against this tenant's `tenant_max_size`.
+    ///
+    /// It limits concurrency only: tenants share connections. Making one for each request is
+    /// cheap, and an idle tenant costs nothing.
+    #[must_use]
+    pub fn for_tenant(&self, tenant: impl AsRef<str>) -> Self {
+        let Handle { owner, workload, .. } = &*self.0;
+        Self(Arc::new(Handle {
+            owner: owner.clone(),
+            workload: workload.clone(),
+            tenant: Some(tenant.as_ref().into()),
+        }))
+    }
+
+    /// Borrows a connection, waiting at most `acquire_timeout`.
+    ///
+    /// # Errors
+    /// A [`Rejection`], or `PoolClosed`.
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses only its place in the queue.
+    #[track_caller]
+    pub fn acquire(&self) -> impl Future<Output = sqlx::Result<Lease>> + Send + use<> {
+        let (pool, caller) = (self.clone(), Location::caller());
+        async move { pool.slot(Some(caller), false).await.map(Lease::new) }
+    }
+
+    /// Borrows a connection if one is ready now.
+    ///
+    /// One that must first be pinged, or pass `before_acquire`, is not ready.
+    #[track_caller]
+    pub fn try_acquire(&self) -> Option<Lease> {
+        self.try_slot(Location::caller()).map(Lease::new)
+    }
+
+    /// Begins sqlx's own transaction, which holds a slot until it ends.
+    ///
+    /// # Errors
+    /// As [`acquire`](Self::acquire), or the error of BEGIN.
+    ///
+    /// # Cancel safety
+    /// Dropping the future, or the transaction, rolls back at once.
+    #[track_caller]
+    pub fn begin(
+        &self,
+    ) -> impl Future<Output = sqlx::Result<Transaction<'static, Postgres>>> + Send + use<> {
+        self.clone().transaction(None, Location::caller())
+    }
+
+    /// Like [`begin`](Self::begin), with your own statement, such as `BEGIN ISOLATION LEVEL SERIALIZABLE`.
+    ///
+    /// # Errors
+    /// As [`begin`](Self::begin), or `BeginFailed` if the statement opens no transaction.
+    #[track_caller]
+    pub fn begin_with<S: SqlSafeStr>(
+        &self,
+        statement: S,
+    ) -> impl Future<Output = sqlx::Result<Transaction<'static, Postgres>>> + Send + use<S> {
+        self.clone().transaction(Some(statement.into_sql_str()), Location::caller())
+    }
+
+    /// Like [`begin`](Self::begin), but gives `None` unless a connection is ready now.
+    ///
+    /// # Errors
+    /// The error of BEGIN.
+    #[track_caller]
+    pub fn try_begin(
+        &self,
+    ) -> impl Future<Output = sqlx::Result<Option<Transaction<'static, Postgres>>>> + Send + use<>
+    {
+        let (pool, caller) = (self.clone(), Location::caller());
+        async move {
+            let Some(slot) = pool.try_slot(caller) else { return Ok(None) };
+            slot.begin(None).await.map(Some)
+        }
+    }
+
+    /// Open connections, idle or in use.
+    pub fn size(&self) -> u32 {
+        let standing = self.standing();
+        (standing.in_use + standing.idle) as u32
+    }
+
+    /// Open connections that nobody is using.
+    pub fn num_idle(&self) -> usize {
+        self.standing().idle
+    }
+
+    /// Whether its bulkhead has been closed.
+    pub fn is_closed(&self) -> bool {
+        self.standing().closed
+    }
+
+    fn standing(&self) -> Standing<Cause> {
+        self.0.owner.core.standing(self.0.workload.id)
+    }
+
+    fn call(&self, location: Option<Caller>) -> Call {
+        Call { tenant: self.0.tenant.clone(), location, arrived: Instant::now() }
+    }
+}
+
+impl<'a> Acquire<'a> for &'_ Pool {
+    type Database = Postgres;
+    type Connection = Lease;
+
+    #[track_caller]
+    fn acquire(self) -> BoxFuture<'a, sqlx::Result<Lease>> {
+        Box::pin(Pool::acquire(self))
+    }
+
+    #[track_caller]
+    fn begin(self) -> BoxFuture<'a, sqlx::Result<Transaction<'a, Postgres>>> {
+        let begin = Pool::begin(self);
+        Box::pin(async move {
+            begin.await.map(|transaction| -> Transaction<'a, Postgres> { transaction })
+        })
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool").field("workload", &self.name()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,82 @@
+//! A real `PgPool` whose connections are set up as a workload's.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use sqlx::{PgPool, postgres::PgPoolOptions};
+
+use super::{
+    Profile,
+    backend::{Backend, Sight},
+};
+
+/// Also gives a future that ends once the pool is closed or dropped and its backends are gone.
+pub(crate) async fn carved_pool(
+    profile: Arc<Profile>,
+    size: u32,
+    acquire_timeout: Duration,
+    is_closed: impl Fn() -> bool + Send + Sync + 'static,
+) -> sqlx::Result<(PgPool, impl Future<Output = ()> + Send + 'static)> {
+    let backends = Arc::<Mutex<Vec<Arc<Backend>>>>::default();
+    let (known, setting_up) = (backends.clone(), profile.clone());
+    let mut options = PgPoolOptions::new()
+        .max_connections(size)
+        .acquire_timeout(acquire_timeout)
+        .idle_timeout(profile.idle_timeout(None))
+        .max_lifetime(profile.spec.max_lifetime)
+        .after_connect(move |connection, _| {
+            let (known, profile, closed) = (known.clone(), setting_up.clone(), is_closed());
+            Box::pin(async move {
+                if closed {
+                    return Err(sqlx::Error::PoolClosed);
+                }
+                let control = profile
+                    .control()
+                    .await
+                    .map_err(|cause| sqlx::Error::Configuration(cause.into()))?;
+                let backend = profile.set_up(connection, control).await?;
+                known.lock().push(backend);
+                if known.lock().len() > 2 * size as usize {
+                    forget_gone(&known).await;
+                }
+                Ok(())
+            })
+        });
+    if let Some(hook) = profile.hooks().before_acquire.clone() {
+        let profile = profile.clone();
+        options =
+            options.before_acquire(move |c, meta| hook(c, profile.meta(meta.age, meta.idle_for)));
+    }
+    if let Some(hook) = profile.hooks().after_release.clone() {
+        let profile = profile.clone();
+        options =
+            options.after_release(move |c, meta| hook(c, profile.meta(meta.age, meta.idle_for)));
+    }
+    let pool = options.connect_lazy_with(profile.options().await?);
+
+    // The event holds no handle, so it also fires when the last one is dropped.
+    let closed = pool.close_event();
+    Ok((pool, async move {
+        closed.await;
+        // Connections that are checked out outlast the event.
+        while forget_gone(&backends).await {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }))
+}
+
+/// Says whether any backend was seen to be still there.
+async fn forget_gone(backends: &Mutex<Vec<Arc<Backend>>>) -> bool {
+    let known = backends.lock().clone();
+    let mut any_left = false;
+    for backend in known {
+        match backend.look(false).await {
+            Ok(Sight::Present(_)) => any_left = true,
+            Ok(Sight::Gone | Sight::Hidden) => {
+                backends.lock().retain(|other| !Arc::ptr_eq(other, &backend))
+            }
+            Err(_) => {}
+        }
+    }
+    any_left
+}

@@ -1,0 +1,219 @@
+//! One connection of a workload, from its connect to the end of its backend.
+
+use std::{
+    pin::pin,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use sqlx::{Connection as _, PgConnection, Postgres, SqlStr, Transaction};
+use tokio::{sync::oneshot, time::timeout};
+
+use super::{
+    Cause, Profile,
+    abandoned::{Unfinished, Work},
+    backend::Backend,
+    errors::is_broken,
+    home::{Away, Home},
+    profile::BRIEF_LIFETIME,
+    reclaim::{Reclaimed, prove, reclaim},
+    session::within,
+    silence::unless_silent,
+};
+use crate::{
+    admission::{Retirement, Stock, Vitals},
+    config::Test,
+    tasks::Tasks,
+};
+
+pub(crate) struct Connection {
+    home: Home,
+    backend: Arc<Backend>,
+    profile: Arc<Profile>,
+    vitals: Vitals,
+    /// Never lent yet. As in sqlx, `before_acquire` skips it.
+    pub fresh: bool,
+    /// Back from a transaction, with its replies not yet shown to be in step. A plain BEGIN shows
+    /// that for free: a stale reply says "idle", and sqlx fails it. Anything else needs a probe.
+    pub unproven: bool,
+    /// Closed once the runtime that owns the socket has shut down.
+    runtime: oneshot::Sender<()>,
+    unfinished: Option<Arc<Unfinished>>,
+    /// Dropped once the backend is gone.
+    pub farewell: Option<oneshot::Sender<()>>,
+}
+
+impl Stock for Box<Connection> {
+    type Cause = Cause;
+
+    fn vitals(&mut self) -> &mut Vitals {
+        &mut self.vitals
+    }
+}
+
+impl Connection {
+    /// No caller's deadline applies: a connect that is too slow for one still serves the next.
+    pub async fn open(
+        profile: Arc<Profile>,
+        acquire_timeout: Duration,
+    ) -> Result<Box<Self>, Cause> {
+        let control = profile.control().await?;
+        let limit = acquire_timeout.clamp(Duration::from_secs(5), Duration::from_secs(30));
+        let (home, backend) = within(limit, async {
+            let mut home = Home::connect(profile.options().await?).await?;
+            let backend = profile.set_up(home.get_mut(), control).await?;
+            Ok((home, backend))
+        })
+        .await?;
+
+        let (runtime, dropped) = oneshot::channel();
+        backend.control.tasks.here(async { drop(dropped.await) });
+        // A socket of the keeper's works, but each reply has to cross threads.
+        let misplaced = Tasks::is_keeper().then_some(BRIEF_LIFETIME * 10);
+        let lifetime = profile.lifetime(&backend.identity).into_iter().chain(misplaced).min();
+        let now = Instant::now();
+        let vitals = Vitals {
+            generation: profile.generation,
+            server: backend.identity.server.started,
+            opened: now,
+            expires: lifetime.map(|lifetime| now + lifetime),
+            idle_timeout: profile.idle_timeout(Some(&backend.identity)),
+            idle_since: now,
+            answered: now,
+        };
+        Ok(Box::new(Self {
+            home,
+            backend,
+            profile,
+            vitals,
+            fresh: true,
+            unproven: false,
+            runtime,
+            unfinished: None,
+            farewell: None,
+        }))
+    }
+
+    pub fn get(&self) -> &PgConnection {
+        self.home.get()
+    }
+
+    pub fn get_mut(&mut self) -> &mut PgConnection {
+        self.home.get_mut()
+    }
+
+    /// The connection, and what [`unless_silent`] needs to watch it.
+    pub fn split(&mut self) -> (&mut PgConnection, &Backend) {
+        (self.home.get_mut(), &self.backend)
+    }
+
+    /// Pings under a deadline so short that a dead socket leaves the caller time for a new one.
+    pub async fn check(&mut self, acquire_timeout: Duration) -> Result<(), Retirement> {
+        let patience =
+            (acquire_timeout / 4).clamp(Duration::from_millis(50), Duration::from_millis(500));
+        let patience = patience.max(self.backend.identity.round_trip * 3);
+        let connection = self.home.get_mut();
+        let answer = if std::mem::take(&mut self.unproven) {
+            timeout(patience, prove(connection)).await
+        } else {
+            timeout(patience, connection.ping())
+                .await
+                .map(|pong| pong.map_err(|_| Retirement::Broken))
+        };
+        answer.unwrap_or(Err(Retirement::Broken))
+    }
+
+    /// Whether it can be lent with no I/O. `to_begin` is for a plain BEGIN.
+    pub fn is_ready(&self, to_begin: bool) -> bool {
+        (to_begin || !self.unproven)
+            && (self.fresh || self.profile.hooks().before_acquire.is_none())
+            && !self.runtime.is_closed()
+    }
+
+    /// Does whatever kept it from being [ready](Self::is_ready).
+    pub async fn make_ready(&mut self, acquire_timeout: Duration) -> Result<(), Retirement> {
+        if self.runtime.is_closed() {
+            return Err(Retirement::Broken);
+        }
+        if self.unproven {
+            self.check(acquire_timeout).await?;
+        }
+        match self.profile.hooks().before_acquire.clone() {
+            Some(hook) => {
+                self.run_hook("before_acquire", hook, self.vitals.idle_since.elapsed()).await
+            }
+            None => Ok(()),
+        }
+    }
+
+    pub fn has_release_hook(&self) -> bool {
+        self.profile.hooks().after_release.is_some()
+    }
+
+    /// Waits out `work`, cancelling it if that is harmless, and proves the connection clean.
+    pub async fn reclaim(&mut self, work: Work) -> Reclaimed {
+        let mut reclaimed = reclaim(self.home.get_mut(), &self.backend, work, true).await;
+        self.unfinished = reclaimed.unfinished.take();
+        self.unproven = false;
+        reclaimed
+    }
+
+    pub async fn run_release_hook(&mut self) -> Result<(), Retirement> {
+        let Some(hook) = self.profile.hooks().after_release.clone() else { return Ok(()) };
+        self.run_hook("after_release", hook, Duration::ZERO).await?;
+        self.reclaim(Work::Unknown).await.fit
+    }
+
+    async fn run_hook(
+        &mut self,
+        name: &str,
+        hook: Test,
+        idle_for: Duration,
+    ) -> Result<(), Retirement> {
+        let meta = self.profile.meta(self.vitals.opened.elapsed(), idle_for);
+        match unless_silent(&self.backend, hook(self.home.get_mut(), meta)).await.flatten() {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(Retirement::Hook),
+            Err(error) => {
+                tracing::warn!(workload = &*self.profile.workload, %error, "{name} failed, so its connection is closed");
+                Err(if is_broken(&error) { Retirement::Broken } else { Retirement::Hook })
+            }
+        }
+    }
+
+    pub fn begin(
+        &mut self,
+        statement: Option<SqlStr>,
+    ) -> (impl Future<Output = sqlx::Result<Transaction<'static, Postgres>>> + use<>, Away) {
+        self.home.begin(&self.backend, statement)
+    }
+
+    /// Waits until the transaction has ended. Also says whether it ended so plainly that the
+    /// connection may be lent [`unproven`](Self::unproven).
+    pub async fn wait_for_transaction(&mut self, away: Away) -> (Reclaimed, bool) {
+        let (mut reclaimed, ordinary) = self.home.wait(away, &self.backend).await;
+        self.unfinished = reclaimed.unfinished.take();
+        let hooks = self.profile.hooks();
+        (reclaimed, ordinary && hooks.before_acquire.is_none() && hooks.after_release.is_none())
+    }
+
+    /// Closes the socket, and waits until the backend is gone.
+    pub async fn close(&mut self, why: Retirement) {
+        let mut said_goodbye = false;
+        if let Some(connection) = self.home.take() {
+            said_goodbye = matches!(
+                timeout(Duration::from_millis(100), pin!(connection.close())).await,
+                Ok(Ok(()))
+            );
+        }
+        let was_idle = !matches!(why, Retirement::Broken | Retirement::Dirty);
+        // A pooler keeps the backend for its next client.
+        if !(was_idle && said_goodbye && self.backend.identity.unique_name.is_some()) {
+            let _watched = self
+                .unfinished
+                .take()
+                .unwrap_or_else(|| Unfinished::begin(&self.backend, Work::Unknown));
+            self.backend.see_off().await;
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! How a connection of ours gets into sqlx's own `Transaction<'static>`, and back.
+//!
+//! Only a `PoolConnection` fits in there. So each connection has a private `PgPool` of one as its
+//! home, and stays checked out of it except on its way back from a transaction.
+
+use std::{
+    io::ErrorKind,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
+use sqlx::{
+    ConnectOptions, Connection, Error, PgConnection, PgPool, Postgres, SqlStr, Transaction,
+    pool::PoolConnection,
+    postgres::{PgConnectOptions, PgPoolOptions},
+};
+use tokio::{sync::oneshot, task::coop::unconstrained};
+
+use super::{
+    abandoned::Work,
+    backend::Backend,
+    reclaim::{Reclaimed, reclaim},
+    silence::unless_silent,
+};
+use crate::admission::Retirement;
+
+const FOREVER: Duration = Duration::from_secs(365 * 24 * 60 * 60);
+
+pub(super) struct Home {
+    pool: PgPool,
+    /// `None` while a transaction has it, and for good if that never gave it back.
+    resident: Option<PoolConnection<Postgres>>,
+    porch: Arc<Porch>,
+}
+
+/// What the home's `after_release` hook shares with us.
+#[derive(Default)]
+struct Porch {
+    expected: Mutex<Option<(Arc<Backend>, oneshot::Sender<Reclaimed>)>>,
+    begun: AtomicBool,
+}
+
+/// A connection that is away in a transaction.
+pub(crate) struct Away(oneshot::Receiver<Reclaimed>);
+
+impl Home {
+    pub async fn connect(options: PgConnectOptions) -> sqlx::Result<Self> {
+        loop {
+            let porch = Arc::<Porch>::default();
+            let hook_porch = porch.clone();
+            let pool = PgPoolOptions::new()
+                .max_connections(1)
+                .test_before_acquire(false)
+                .max_lifetime(None)
+                .idle_timeout(None)
+                .acquire_timeout(FOREVER)
+                .acquire_slow_threshold(FOREVER)
+                .after_release(move |connection, _| hook_porch.welcome(connection))
+                .connect_lazy_with(options.clone());
+
+            // The first poll reads the options. Any later connect, which would be a silent retry
+            // or a backend that we know nothing of, fails at once on a path that cannot exist.
+            let mut acquire = Box::pin(pool.acquire());
+            let first = poll_once(&mut acquire).await;
+            pool.set_connect_options(PgConnectOptions::new_without_pgpass().socket("/dev/null"));
+            let result = match first {
+                Some(result) => result,
+                None => acquire.await,
+            };
+            match result {
+                // sqlx hid the cause in order to retry. A direct connect shows it, if it still holds.
+                Err(Error::Io(e))
+                    if matches!(e.kind(), ErrorKind::NotADirectory | ErrorKind::Unsupported) =>
+                {
+                    options.connect().await?.close().await?;
+                }
+                result => return Ok(Self { resident: Some(result?), pool, porch }),
+            }
+        }
+    }
+
+    pub fn get(&self) -> &PgConnection {
+        self.resident.as_ref().expect("only a connection that is at home is lent")
+    }
+
+    pub fn get_mut(&mut self) -> &mut PgConnection {
+        self.resident.as_mut().expect("only a connection that is at home is lent")
+    }
+
+    pub fn take(&mut self) -> Option<PgConnection> {
+        self.resident.take().map(PoolConnection::detach)
+    }
+
+    /// Sends the connection away. It comes back through [`wait`](Self::wait), whatever becomes
+    /// of the future or of the transaction.
+    pub fn begin(
+        &mut self,
+        backend: &Arc<Backend>,
+        statement: Option<SqlStr>,
+    ) -> (impl Future<Output = sqlx::Result<Transaction<'static, Postgres>>> + use<>, Away) {
+        let (report, reported) = oneshot::channel();
+        *self.porch.expected.lock() = Some((backend.clone(), report));
+        self.porch.begun.store(false, Ordering::Release);
+        let resident = self.resident.take().expect("only a connection that is at home is lent");
+        let porch = self.porch.clone();
+        let begin = Transaction::begin(resident, statement).inspect(move |result| {
+            porch.begun.store(result.is_ok(), Ordering::Release);
+        });
+        (begin, Away(reported))
+    }
+
+    /// Waits out the transaction. Also says whether it began and ended in the ordinary way.
+    pub async fn wait(&mut self, away: Away, backend: &Backend) -> (Reclaimed, bool) {
+        let mut back = pin!(self.pool.acquire());
+        // The hook never runs if the transaction is dropped on a plain thread or a dying runtime.
+        let mut report = tokio::select! {
+            biased;
+            Ok(report) = away.0 => report,
+            resident = &mut back => {
+                self.resident = resident.ok();
+                return (Reclaimed::plain(Err(Retirement::Dirty)), false);
+            }
+        };
+        if report.fit.is_ok() {
+            // sqlx pings first, with no deadline of its own.
+            self.resident = unless_silent(backend, back).await.flatten().ok();
+            if self.resident.is_none() {
+                report = Reclaimed::plain(Err(Retirement::Broken));
+            }
+        }
+        let ordinary = self.porch.begun.load(Ordering::Acquire) && !report.cancelled;
+        (report, ordinary)
+    }
+}
+
+impl Porch {
+    /// Drains an unfinished transaction here, where it can be cancelled, ahead of sqlx's ping.
+    fn welcome<'c>(&self, connection: &'c mut PgConnection) -> BoxFuture<'c, sqlx::Result<bool>> {
+        let Some((backend, report)) = self.expected.lock().take() else {
+            return async { Ok(false) }.boxed();
+        };
+        if matches!(Work::on(connection), Work::Unknown) {
+            let heard = report.send(Reclaimed::plain(Ok(()))).is_ok();
+            return std::future::ready(Ok(heard)).boxed();
+        }
+        Box::pin(async move {
+            let reclaimed = reclaim(connection, &backend, Work::RollingBack, false).await;
+            let fit = reclaimed.fit.is_ok();
+            Ok(report.send(reclaimed).is_ok() && fit)
+        })
+    }
+}
+
+/// Dropping a `PoolConnection` spawns a task, which panics outside a runtime.
+impl Drop for Home {
+    fn drop(&mut self) {
+        self.take();
+    }
+}
+
+async fn poll_once<T>(future: &mut (impl Future<Output = T> + Unpin)) -> Option<T> {
+    // Unconstrained, or tokio might make it yield before it has done anything.
+    unconstrained(async { future.now_or_never() }).await
+}

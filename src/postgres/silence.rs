@@ -1,0 +1,102 @@
+//! Telling a slow statement from a socket that has gone silent for good.
+
+use std::{
+    future::poll_fn,
+    pin::{Pin, pin},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    task::Poll,
+    time::{Duration, Instant},
+};
+
+use futures_util::{
+    StreamExt,
+    future::{Either, select},
+    stream::FuturesUnordered,
+};
+use tokio::time::sleep;
+
+use super::{
+    backend::{Backend, Sight},
+    errors::{fault, timed_out},
+};
+use crate::admission::Fault;
+
+const ASK_EVERY: Duration = Duration::from_secs(1);
+/// Long enough for TCP to resend a packet three times.
+const STALLED_FOR: Duration = Duration::from_secs(2);
+/// Longer, since a server that is only swamped also fails to answer.
+const UNREACHABLE_FOR: Duration = Duration::from_secs(8);
+
+/// Runs I/O on a backend's connection for as long as it takes, and fails it only if the socket is
+/// quiet while that backend is gone, waiting for us, or out of reach.
+pub(crate) async fn unless_silent<T>(
+    backend: &Backend,
+    mut io: impl Future<Output = T> + Unpin,
+) -> sqlx::Result<T> {
+    let mut timer = pin!(None);
+    let prompt = poll_fn(|cx| {
+        if let Poll::Ready(done) = Pin::new(&mut io).poll(cx) {
+            return Poll::Ready(Some(done));
+        }
+        if timer.is_none() {
+            timer.set(Some(sleep(ASK_EVERY)));
+        }
+        timer.as_mut().as_pin_mut().map_or(Poll::Pending, |timer| timer.poll(cx).map(|()| None))
+    });
+    match prompt.await {
+        Some(done) => Ok(done),
+        // Boxed, to keep every prompt call's future small.
+        None => Box::pin(slow(backend, io)).await,
+    }
+}
+
+async fn slow<T>(backend: &Backend, mut io: impl Future<Output = T> + Unpin) -> sqlx::Result<T> {
+    // The set polls `io` only when its socket wakes it, which shows that bytes are moving.
+    let stirred = AtomicBool::new(false);
+    let mut io = FuturesUnordered::from_iter([poll_fn(|cx| {
+        stirred.store(true, Relaxed);
+        Pin::new(&mut io).poll(cx)
+    })]);
+    match select(io.select_next_some(), pin!(dead(backend, &stirred))).await {
+        Either::Left((done, _)) => Ok(done),
+        Either::Right((why, _)) => Err(timed_out(format!(
+            "workload `{}`: the connection went silent, and {why}; the statement may or may not have run",
+            backend.workload
+        ))),
+    }
+}
+
+async fn dead(backend: &Backend, stirred: &AtomicBool) -> &'static str {
+    let mut suspect: Option<(&str, Instant)> = None;
+    loop {
+        stirred.store(false, Relaxed);
+        if suspect.is_some() {
+            sleep(ASK_EVERY).await;
+        }
+        let asked = Instant::now();
+        let sign = match backend.look(false).await {
+            Ok(Sight::Gone) => Some(("its backend is gone", STALLED_FOR)),
+            Ok(Sight::Present(activity)) if activity.awaits_us => {
+                Some(("its backend is idle", STALLED_FOR))
+            }
+            Err(error) if fault(&error) == Fault::Network => {
+                Some(("the server is unreachable", UNREACHABLE_FOR))
+            }
+            _ => None,
+        };
+        match (sign, suspect) {
+            (Some((why, grace)), Some((before, since)))
+                if why == before && !stirred.load(Relaxed) =>
+            {
+                if since.elapsed() >= grace {
+                    return why;
+                }
+            }
+            (Some((why, _)), _) => suspect = Some((why, asked)),
+            (None, _) => {
+                suspect = None;
+                sleep(ASK_EVERY).await;
+            }
+        }
+    }
+}
