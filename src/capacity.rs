@@ -96,7 +96,7 @@ pub async fn check(config: &Config, replicas: u32) -> Result<Report, Error> {
     let workloads = config.workloads.iter().zip(&profiles).map(|((name, workload), profile)| {
         let report = profile.facts().map(|facts| WorkloadReport {
             max_size: workload.limits.max_size,
-            target: format!("{}@{}/{}", facts.role, facts.server.address, facts.database),
+            target: format!("{}@{}/{}", facts.role, facts.address, facts.database),
             settings: facts.settings.clone(),
         });
         (name.clone(), report)
@@ -137,7 +137,7 @@ impl Demand<'_> {
     fn limits(&self) -> Vec<ConnectionLimit> {
         let mut limits = BTreeMap::new();
         for (_, facts) in &self.workloads {
-            let server = format!("server {}", facts.server.address);
+            let server = format!("server {}", facts.address);
             let mut add = |scope: String, allowed, needed: &dyn Fn() -> usize, fleet_cap| {
                 let entry = limits.entry(scope.clone());
                 entry

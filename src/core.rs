@@ -6,7 +6,7 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 use tokio::sync::Notify;
 
 use crate::{
-    admission::{self, Closing, Job, Standing, WorkloadId},
+    admission::{self, Closing, Job, Retirement, Standing, WorkloadId},
     postgres::{Cause, Connection, Controls, fault},
     tasks::Tasks,
     workload::Workload,
@@ -25,6 +25,8 @@ pub(crate) struct Core {
     /// When a close stops waiting for work to finish.
     pub deadline: Mutex<Option<Instant>>,
     pub closing: Notify,
+    /// A connection has broken, so its server may be down.
+    pub broken: Notify,
 }
 
 impl Core {
@@ -38,6 +40,7 @@ impl Core {
             started: Instant::now(),
             deadline: Mutex::default(),
             closing: Notify::new(),
+            broken: Notify::new(),
         })
     }
 
@@ -158,7 +161,7 @@ impl Checking {
     async fn run(mut self) {
         let timeout = self.core.ledger().acquire_timeout(self.id);
         if let Some(connection) = &mut self.connection {
-            self.alive = connection.check(timeout).await.is_ok();
+            self.alive = connection.answers_ping(timeout).await;
         }
     }
 }
@@ -180,6 +183,9 @@ struct Leaving {
 impl Leaving {
     async fn run(mut self) {
         self.core.workload(self.closing.workload).metrics.closed(self.closing.why);
+        if self.closing.why == Retirement::Broken {
+            self.core.broken.notify_one();
+        }
         self.connection.close(self.closing.why).await;
     }
 }

@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 use crate::{admission::Fault, core::Core, observe::Reporter, postgres::fault, workload::Workload};
 
 const TICK: Duration = Duration::from_millis(50);
-const PROBE_EVERY: Duration = Duration::from_millis(1000);
+const PROBE_EVERY: Duration = Duration::from_secs(1);
 /// How long a close waits, past its deadline, for the server to end what is left.
 const LAST_WORD: Duration = Duration::from_secs(2);
 
@@ -67,7 +67,9 @@ async fn probe_forever(core: Arc<Core>) {
             workloads.iter().zip(&mut found).map(|(workload, last)| probe(&core, workload, last)),
         )
         .await;
-        sleep(PROBE_EVERY).await;
+        let _ = timeout(PROBE_EVERY, core.broken.notified()).await;
+        // Meanwhile the question after that backend shows whether the last answer still holds.
+        sleep(TICK / 2).await;
     }
 }
 

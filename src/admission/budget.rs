@@ -25,6 +25,8 @@ pub(super) struct Budget {
 struct Claim {
     account: usize,
     wanted: usize,
+    /// Those among them that its own closing connections will make room for, in time.
+    unhurried: usize,
     /// Connections that are being closed for it.
     promised: usize,
 }
@@ -54,8 +56,13 @@ impl Budget {
             unopened -= now;
             taken += account.open().max(share);
             leaving += account.open().max(share) - account.kept().max(share);
-            if wanted > own {
-                claims.push(Claim { account: index, wanted: wanted - own, promised: 0 });
+            if wanted > now {
+                claims.push(Claim {
+                    account: index,
+                    wanted: wanted - now,
+                    unhurried: own - now,
+                    promised: 0,
+                });
             }
         }
 
@@ -75,6 +82,9 @@ impl Budget {
                 spare -= 1;
                 accounts[claim.account].start_opening(1, step);
                 accounts[claim.account].last_borrowed = Some(step.now);
+                continue;
+            }
+            if claim.wanted < claim.unhurried {
                 continue;
             }
             if coming > 0 {
@@ -137,7 +147,12 @@ fn take_from_richest<C: Stock>(
     lends: impl Fn(&Account<C>) -> bool,
 ) -> bool {
     let lenders = accounts.iter_mut().filter(|account| borrowed(account) > 0 && lends(account));
-    let Some(richest) = lenders.max_by_key(|account| (!account.limits.critical, borrowed(account)))
+    // One whose connections are all in long reports would not pay for minutes.
+    let pays_soon = |account: &Account<C>| {
+        account.shelf.len() > 0 || account.last_clean.is_some_and(|at| step.now - at < TENURE)
+    };
+    let Some(richest) = lenders
+        .max_by_key(|account| (pays_soon(account), !account.limits.critical, borrowed(account)))
     else {
         return false;
     };

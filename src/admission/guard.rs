@@ -51,8 +51,9 @@ pub(super) struct Guard {
     debt: f64,
     since_debt_free: Sample,
     throttle: Option<Throttle>,
-    /// The mean that the workload had with the others at one slot, and when.
-    tolerated: Option<(f64, Instant)>,
+    last_over: Instant,
+    /// A mean that misses the target, and that no lower limit would improve on.
+    tolerated: Option<f64>,
 }
 
 struct Throttle {
@@ -101,6 +102,7 @@ impl Guard {
             window_began: now,
             debt: 0.0,
             since_debt_free: Sample::default(),
+            last_over: now,
             throttle: None,
             tolerated: None,
         }
@@ -138,12 +140,14 @@ impl Guard {
             if now - throttle.last_called.min(throttle.last_pressed) >= LET_GO_AFTER {
                 *self = Self::new(self.target, now);
             }
-        } else {
-            self.tolerated.take_if(|(_, at)| now - *at >= LONGEST_PATIENCE);
+        }
+        if now - self.last_over >= LET_GO_AFTER && self.throttle.is_none() {
+            self.tolerated = None;
         }
         if now - self.window_began >= WINDOW {
             self.window_began = now;
-            let window = std::mem::take(&mut self.window);
+            let next = Sample { busiest: others.busiest, ..Sample::default() };
+            let window = std::mem::replace(&mut self.window, next);
             // Running work is never killed, so a cut says nothing until that work has ended.
             if window.calls > 0 && self.limit().is_none_or(|limit| window.busiest <= limit) {
                 self.judge(&window, others.largest, now);
@@ -156,6 +160,9 @@ impl Guard {
         let excess = (window.over as f64 - allowed) / (2.0 * allowed).max(2.0);
         self.debt = (self.debt + excess.min(1.0)).max(0.0);
         self.since_debt_free.add(window);
+        if excess > 0.0 {
+            self.last_over = now;
+        }
         if self.debt == 0.0 {
             self.since_debt_free = Sample::default();
         } else if self.debt >= MISSED_AT_DEBT {
@@ -168,8 +175,9 @@ impl Guard {
         self.climb(window, largest, now);
     }
 
+    /// A much lower mean is a new load too, which throttling may well help.
     fn tolerates(&self, sample: &Sample) -> bool {
-        self.tolerated.is_some_and(|(mean, _)| sample.mean() <= mean * ALIKE)
+        self.tolerated.is_some_and(|mean| (mean / 2.0..=mean * ALIKE).contains(&sample.mean()))
     }
 
     fn cut(&mut self, miss: &Sample, now: Instant) {
@@ -201,9 +209,11 @@ impl Guard {
             // One slot can leave the server half idle, so two get their turn first.
             throttle.limit = (current / if badly { 4 } else { 2 }).max(2).min(current - 1);
         } else {
-            self.tolerated = Some((miss.mean(), now));
-            match throttle.missed.iter().find(|(_, mean)| *mean <= miss.mean() * ALIKE) {
-                Some(&(Some(limit), _)) => {
+            let enough =
+                throttle.missed.iter().copied().find(|(_, mean)| *mean <= miss.mean() * ALIKE);
+            self.tolerated = enough.map(|(_, mean)| mean.max(miss.mean()));
+            match enough {
+                Some((Some(limit), _)) => {
                     throttle.limit = limit;
                     throttle.ceiling = Some(limit + 1);
                 }
@@ -218,7 +228,7 @@ impl Guard {
         sample.add(window);
         let (held, sample) = (now - *since, *sample);
         let met = sample.over * 100 <= sample.calls;
-        let alike = self.tolerated.is_some_and(|(mean, _)| sample.mean() <= mean * ALIKE);
+        let alike = self.tolerated.is_some_and(|mean| sample.mean() <= mean * ALIKE);
         let has_room = sample.over_half * 100 <= sample.calls;
 
         let stride = throttle.limit + (throttle.limit / 2).max(1);

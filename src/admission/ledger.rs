@@ -7,8 +7,11 @@ use std::{
 
 use super::{
     Answer, Arrival, Call, Closing, Fault, Grant, HoldKey, Holder, Limits, Outcome, Reason,
-    Refusal, Retirement, Returned, Standing, Step, Stock, Ticket, account::Account, budget::Budget,
-    guard::Others, outage::Outage,
+    Refusal, Retirement, Returned, Standing, Step, Stock, Ticket,
+    account::{Account, Trust},
+    budget::Budget,
+    guard::Others,
+    outage::Outage,
 };
 
 const SWEEP_EVERY: Duration = Duration::from_millis(200);
@@ -58,13 +61,14 @@ impl<C: Stock> Ledger<C> {
         self.accounts[id.0].limits.acquire_timeout
     }
 
+    /// For a caller who cannot wait for a ping, and so goes without.
     pub fn try_grant(
         &mut self,
         id: WorkloadId,
         call: &Call,
         step: &mut Step<C>,
     ) -> Option<Grant<C>> {
-        self.accounts[id.0].try_grant(call, step)
+        self.accounts[id.0].try_grant(call, Trust::Any, step)
     }
 
     pub fn arrive(
@@ -166,6 +170,7 @@ impl<C: Stock> Ledger<C> {
         let mut in_hand = None;
         if alive {
             connection.vitals().answered = step.now;
+            account.last_clean = Some(step.now);
             in_hand = account.vet(connection, step);
         } else {
             account.retire(connection, Retirement::Broken, step);
@@ -197,7 +202,6 @@ impl<C: Stock> Ledger<C> {
         account
             .outage
             .get_or_insert_with(|| Outage::after(None, fault, cause, step.now, self.jitter.f64()));
-        account.last_clean = None;
         account.check_idle(usize::MAX, step);
         self.dispatch(id, None, step);
     }
@@ -205,7 +209,7 @@ impl<C: Stock> Ledger<C> {
     /// The control connection is new: the server is back, or may have restarted.
     pub fn server_found(&mut self, id: WorkloadId, step: &mut Step<C>) {
         let account = &mut self.accounts[id.0];
-        account.outage.take_if(|outage| outage.fault == Fault::Network);
+        account.outage.take_if(|outage| outage.fault != Fault::Limit);
         account.check_idle(usize::MAX, step);
         self.dispatch(id, None, step);
     }
@@ -223,6 +227,7 @@ impl<C: Stock> Ledger<C> {
     fn dispatch(&mut self, id: WorkloadId, in_hand: Option<C>, step: &mut Step<C>) {
         let account = &mut self.accounts[id.0];
         account.serve(in_hand, step);
+        debug_assert!(account.is_settled());
         match (account.wanted(step.now), &mut self.budget) {
             (0, _) => {}
             (wanted, None) => account.start_opening(wanted, step),

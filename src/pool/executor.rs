@@ -96,6 +96,19 @@ impl Pool {
         })
     }
 
+    /// Asks the server about a statement without running it.
+    async fn inspect<T>(
+        &self,
+        ask: impl FnOnce(&mut PgConnection) -> BoxFuture<'_, Result<T>>,
+    ) -> Result<T> {
+        let mut slot = self.slot(None, false).await?;
+        slot.set(State::Busy(Work::Unknown));
+        let (connection, backend) = slot.connection().split();
+        let result = unless_silent(backend, ask(connection)).await.flatten();
+        slot.end(result.as_ref().err(), true);
+        result
+    }
+
     fn stream<'e>(
         &self,
         statement: Result<Statement>,
@@ -171,15 +184,20 @@ impl<'p> Executor<'p> for &'_ Pool {
     where
         'p: 'e,
     {
-        let lease = self.acquire();
-        Box::pin(async move { lease.await?.prepare_with(sql, parameters).await })
+        let (pool, parameters) = (self.clone(), parameters.to_vec());
+        Box::pin(async move {
+            pool.inspect(|connection| {
+                Box::pin(async move { connection.prepare_with(sql, &parameters).await })
+            })
+            .await
+        })
     }
 
     fn describe<'e>(self, sql: SqlStr) -> BoxFuture<'e, Result<Describe<Postgres>>>
     where
         'p: 'e,
     {
-        let lease = self.acquire();
-        Box::pin(async move { lease.await?.describe(sql).await })
+        let pool = self.clone();
+        Box::pin(async move { pool.inspect(|connection| connection.describe(sql)).await })
     }
 }

@@ -3,6 +3,7 @@
 use std::{
     fmt,
     ops::{Deref, DerefMut},
+    time::Instant,
 };
 
 use futures_util::future::BoxFuture;
@@ -18,12 +19,13 @@ use crate::postgres::Work;
 /// transaction that was left open is rolled back.
 pub struct Lease {
     slot: Slot,
-    touched: bool,
+    /// When it last gave out `&mut PgConnection`.
+    last_used: Option<Instant>,
 }
 
 impl Lease {
     pub(super) fn new(slot: Slot) -> Self {
-        Self { slot, touched: false }
+        Self { slot, last_used: None }
     }
 
     /// Closes the connection instead of giving it back, and waits until its backend is gone.
@@ -50,8 +52,8 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if self.touched {
-            let work = Work::on(self.slot.peek().get());
+        if let Some(last_used) = self.last_used {
+            let work = Work::on(self.slot.peek().get(), last_used);
             self.slot.set(State::Busy(work));
         }
     }
@@ -67,7 +69,7 @@ impl Deref for Lease {
 
 impl DerefMut for Lease {
     fn deref_mut(&mut self) -> &mut PgConnection {
-        self.touched = true;
+        self.last_used = Some(Instant::now());
         self.slot.connection().get_mut()
     }
 }

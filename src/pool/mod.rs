@@ -76,7 +76,7 @@ impl Pool {
 
     /// Borrows a connection if one is ready now.
     ///
-    /// One that must first be pinged, or pass `before_acquire`, is not ready.
+    /// As in sqlx, it is not pinged. One that must first pass `before_acquire` is not ready.
     #[track_caller]
     pub fn try_acquire(&self) -> Option<Lease> {
         self.try_slot(Location::caller()).map(Lease::new)

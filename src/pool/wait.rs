@@ -56,6 +56,10 @@ impl Pool {
         let grant =
             core.step_at(call.arrived, |ledger, step| ledger.try_grant(workload.id, &call, step))?;
         let mut slot = Slot::new(core, workload, grant);
+        if slot.peek().unproven {
+            // Left for a waiter who has gone. This has it proven in the background.
+            slot.set(State::Busy(Work::Unknown));
+        }
         slot.connection().is_ready(false).then(|| {
             slot.lend(call.arrived);
             slot
@@ -107,9 +111,7 @@ impl Pool {
         let (core, id) = (&self.0.owner.core, self.0.workload.id);
         let timeout = core.ledger().acquire_timeout(id);
         slot.set(State::Busy(Work::Unknown));
-        match timeout_at((call.arrived + timeout).into(), slot.connection().make_ready(timeout))
-            .await
-        {
+        match timeout_at((call.arrived + timeout).into(), slot.connection().make_ready()).await {
             Ok(ready) => {
                 slot.set(ready.map_or_else(State::Unfit, |()| State::Untouched));
                 Ok(ready.is_ok())

@@ -21,16 +21,16 @@ pub(crate) enum Work {
     /// A statement in a transaction that will be rolled back.
     RollingBack,
     /// sqlx has something queued behind it: a ROLLBACK, an advisory unlock, or the rest of a
-    /// statement that was too large for the socket.
-    Followed,
+    /// statement that was too large for the socket. The instant is the lease's last use.
+    Followed(Instant),
     Unknown,
 }
 
 impl Work {
-    pub fn on(connection: &PgConnection) -> Self {
+    pub fn on(connection: &PgConnection, last_used: Instant) -> Self {
         match (connection.is_in_transaction(), connection.should_flush()) {
             (true, _) => Self::RollingBack,
-            (false, true) => Self::Followed,
+            (false, true) => Self::Followed(last_used),
             (false, false) => Self::Unknown,
         }
     }
@@ -91,7 +91,7 @@ impl Unfinished {
     }
 
     async fn try_cancel(&self) {
-        let with_locks = matches!(self.work, Work::Followed | Work::RollingBack);
+        let with_locks = matches!(self.work, Work::Followed(_) | Work::RollingBack);
         let Ok(Sight::Present(seen)) = self.backend.look(with_locks).await else { return };
         let mut progress = self.progress.lock().await;
         if progress.finished || !seen.active {
@@ -124,9 +124,11 @@ impl Unfinished {
         let may_commit = text.is_none_or(sql::may_control_transaction);
         let rolling_back = match self.work {
             Work::RollingBack => true,
-            // It is no unlock, and this statement was running before the rest of any was sent.
-            Work::Followed => {
-                !seen.advisory_locks && seen.seconds >= self.since.elapsed().as_secs_f64()
+            // It is no unlock. The statement is no leftover of an earlier use of the lease, and was
+            // running before the rest of any was sent.
+            Work::Followed(last_used) => {
+                let ages = self.since.elapsed().as_secs_f64()..=last_used.elapsed().as_secs_f64();
+                !seen.advisory_locks && ages.contains(&seen.seconds)
             }
             Work::Statement(_) | Work::Unknown => false,
         };

@@ -119,12 +119,16 @@ impl Backend {
             .ask(Some(ours.clone()), move |server| question(LOOK, &ours, server).bind(with_locks));
         let (row, control) = asked.await?;
         Ok(match row.as_ref().map(Activity::from_row).transpose()? {
-            Some(activity) if activity.hidden => Sight::Hidden,
+            Some(activity) if activity.hidden => {
+                // A provider may rotate the role too, and the old one cannot see the new one's backends.
+                if self.identity.unique_name.is_none() && control.role != self.identity.role {
+                    self.control.renew_if_older(&self.identity).await;
+                }
+                Sight::Hidden
+            }
             Some(activity) => Sight::Present(activity),
             // One name may stand for several replicas, but for only one primary.
-            None if self.identity.standby
-                && control.server.address != self.identity.server.address =>
-            {
+            None if self.identity.standby && control.address != self.identity.address => {
                 Sight::Hidden
             }
             None => Sight::Gone,

@@ -74,7 +74,7 @@ impl Connection {
         let now = Instant::now();
         let vitals = Vitals {
             generation: profile.generation,
-            server: backend.identity.server.started,
+            server: backend.identity.server.0,
             opened: now,
             expires: lifetime.map(|lifetime| now + lifetime),
             idle_timeout: profile.idle_timeout(Some(&backend.identity)),
@@ -108,19 +108,11 @@ impl Connection {
     }
 
     /// Pings under a deadline so short that a dead socket leaves the caller time for a new one.
-    pub async fn check(&mut self, acquire_timeout: Duration) -> Result<(), Retirement> {
+    pub async fn answers_ping(&mut self, acquire_timeout: Duration) -> bool {
         let patience =
             (acquire_timeout / 4).clamp(Duration::from_millis(50), Duration::from_millis(500));
         let patience = patience.max(self.backend.identity.round_trip * 3);
-        let connection = self.home.get_mut();
-        let answer = if std::mem::take(&mut self.unproven) {
-            timeout(patience, prove(connection)).await
-        } else {
-            timeout(patience, connection.ping())
-                .await
-                .map(|pong| pong.map_err(|_| Retirement::Broken))
-        };
-        answer.unwrap_or(Err(Retirement::Broken))
+        matches!(timeout(patience, self.home.get_mut().ping()).await, Ok(Ok(())))
     }
 
     /// Whether it can be lent with no I/O. `to_begin` is for a plain BEGIN.
@@ -131,12 +123,13 @@ impl Connection {
     }
 
     /// Does whatever kept it from being [ready](Self::is_ready).
-    pub async fn make_ready(&mut self, acquire_timeout: Duration) -> Result<(), Retirement> {
+    pub async fn make_ready(&mut self) -> Result<(), Retirement> {
         if self.runtime.is_closed() {
             return Err(Retirement::Broken);
         }
         if self.unproven {
-            self.check(acquire_timeout).await?;
+            prove(self.home.get_mut()).await?;
+            self.unproven = false;
         }
         match self.profile.hooks().before_acquire.clone() {
             Some(hook) => {
@@ -185,7 +178,9 @@ impl Connection {
         &mut self,
         statement: Option<SqlStr>,
     ) -> (impl Future<Output = sqlx::Result<Transaction<'static, Postgres>>> + use<>, Away) {
-        self.home.begin(&self.backend, statement)
+        let (begin, away) = self.home.begin(&self.backend, statement);
+        let backend = self.backend.clone();
+        (async move { unless_silent(&backend, pin!(begin)).await.flatten() }, away)
     }
 
     /// Waits until the transaction has ended. Also says whether it ended so plainly that the

@@ -128,15 +128,18 @@ impl Control {
         self.on_keeper(async move {
             let mut line = control.line.lock().await;
             // After a failover we may be the ones left behind on the old server.
-            if let (Some(ours), Some(theirs)) = (&line.identity, about)
-                && ours.server != theirs.server
-                && ours.learned < theirs.learned
-            {
-                line.connection = None;
+            let ours = line.identity.as_ref().map(|ours| ours.server);
+            if let Some(theirs) = about.filter(|theirs| Some(theirs.server) != ours) {
+                line.drop_if_older(&theirs);
             }
             line.ask(&control.session, &question).await
         })
         .await
+    }
+
+    /// Has the next question open a new connection, if this one is older than that backend.
+    pub async fn renew_if_older(&self, backend: &Identity) {
+        self.line.lock().await.drop_if_older(backend);
     }
 
     /// Shows that the server answers, and gives the control connection's own identity.
@@ -172,6 +175,12 @@ impl Control {
 }
 
 impl Line {
+    fn drop_if_older(&mut self, backend: &Identity) {
+        if self.identity.as_ref().is_some_and(|ours| ours.learned < backend.learned) {
+            self.connection = None;
+        }
+    }
+
     async fn ask(
         &mut self,
         session: &Session,

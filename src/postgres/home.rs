@@ -145,7 +145,7 @@ impl Porch {
         let Some((backend, report)) = self.expected.lock().take() else {
             return async { Ok(false) }.boxed();
         };
-        if matches!(Work::on(connection), Work::Unknown) {
+        if !connection.should_flush() && !connection.is_in_transaction() {
             let heard = report.send(Reclaimed::plain(Ok(()))).is_ok();
             return std::future::ready(Ok(heard)).boxed();
         }

@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::future::try_join;
 use sqlx::{PgConnection, postgres::PgConnectOptions};
 
 use super::{
@@ -12,7 +13,7 @@ use super::{
     backend::Backend,
     control::Control,
     errors::fault,
-    session::{Identity, Session},
+    session::{Identity, Session, within},
 };
 use crate::{Config, ConnectionMeta, WorkloadConfig, admission::Fault, config::Hooks};
 
@@ -110,8 +111,8 @@ impl Profile {
         }
         let place =
             |o: &PgConnectOptions| (o.get_host().to_owned(), o.get_port(), o.get_socket().cloned());
-        let (ours, theirs) =
-            (self.spec.session.target.options().await?, top.session.target.options().await?);
+        let both = try_join(self.spec.session.target.options(), top.session.target.options());
+        let (ours, theirs) = within(Duration::from_secs(5), both).await?;
         let will_do = place(&ours) == place(&theirs)
             && match top.oversees(ours.get_username().to_owned()).await {
                 Ok(oversees) => oversees,

@@ -42,6 +42,7 @@ pub(super) struct Identity {
     /// Behind a pooler the backend passes to the next client, and only this name is ours.
     pub unique_name: Option<String>,
     pub server: Server,
+    pub address: String,
     pub standby: bool,
     pub role: String,
     pub database: String,
@@ -50,12 +51,9 @@ pub(super) struct Identity {
     pub round_trip: Duration,
 }
 
-/// One run of one server.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Server {
-    pub address: String,
-    pub started: i64,
-}
+/// One run of one server, known by the microsecond of its start. It may have several addresses.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Server(pub i64);
 
 impl Session {
     /// The options for one connect. `suffix` ends its `application_name`.
@@ -116,7 +114,8 @@ impl Session {
             pid: row.try_get(0)?,
             alive_at: row.try_get(1)?,
             unique_name,
-            server: Server { started: row.try_get(2)?, address: row.try_get(3)? },
+            server: Server(row.try_get(2)?),
+            address: row.try_get(3)?,
             standby: row.try_get(4)?,
             role: row.try_get(5)?,
             database: row.try_get(6)?,

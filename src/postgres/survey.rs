@@ -29,6 +29,7 @@ const ALLOWED: &str = "
 #[derive(Clone)]
 pub(crate) struct Facts {
     pub server: Server,
+    pub address: String,
     pub role: String,
     pub database: String,
     pub server_limit: usize,
@@ -95,6 +96,7 @@ impl Profile {
                 .await?;
         Ok(Facts {
             server: identity.server,
+            address: identity.address,
             role: identity.role,
             database: identity.database,
             server_limit: server_limit as usize,

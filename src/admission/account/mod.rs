@@ -54,6 +54,13 @@ pub(super) struct Account<C: Stock> {
     pub tally: Tally,
 }
 
+/// Which idle connections may be lent without a ping.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Trust {
+    Recent,
+    Any,
+}
+
 /// A copy of what an account shows to the outside.
 pub(crate) struct Standing<E> {
     pub limits: Limits,
@@ -144,6 +151,14 @@ impl<C: Stock> Account<C> {
         self.outage.as_ref().is_some_and(|outage| outage.fault != Fault::Limit)
             && self.shelf.len() + self.checking == 0
             && (self.holds.is_empty() || self.last_clean.is_none_or(|at| now - at >= WORKING_FOR))
+    }
+
+    /// What must hold once waiters have been served, whatever the limits were before.
+    pub fn is_settled(&self) -> bool {
+        let unserved = self.queue.in_line().min(self.free()) > self.checking;
+        self.lingering <= self.closing
+            && self.carved <= self.holds.len()
+            && !(unserved && self.shelf.len() > 0)
     }
 
     pub fn standing(&self, now: Instant) -> Standing<C::Cause> {

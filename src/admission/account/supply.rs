@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::Account;
+use super::{Account, Trust};
 use crate::admission::{Closing, Job, Retirement, Step, Stock, Vitals};
 
 impl<C: Stock> Account<C> {
@@ -55,11 +55,11 @@ impl<C: Stock> Account<C> {
         }
     }
 
-    pub(super) fn take_idle(&mut self, step: &mut Step<C>) -> Option<C> {
+    pub(super) fn take_idle(&mut self, trust: Trust, step: &mut Step<C>) -> Option<C> {
         while let Some(mut connection) = self.shelf.pop() {
             if connection.vitals().is_expired(step.now) {
                 self.retire(connection, Retirement::Lifetime, step);
-            } else if connection.vitals().is_trusted(step.now) {
+            } else if trust == Trust::Any || connection.vitals().is_trusted(step.now) {
                 return Some(connection);
             } else {
                 self.shelf.push(connection);

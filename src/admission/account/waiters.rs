@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Account, holds::grant};
+use super::{Account, Trust, holds::grant};
 use crate::admission::{
     Arrival, BreakerState, Call, Fault, Grant, Outcome, Reason, Refusal, Step, Stock, Ticket,
     breaker::Pass,
@@ -22,14 +22,14 @@ pub(crate) type Answer<C> = Result<Grant<C>, Box<Refusal<<C as Stock>::Cause>>>;
 
 impl<C: Stock> Account<C> {
     /// Grants a slot only if that takes no waiting.
-    pub fn try_grant(&mut self, call: &Call, step: &mut Step<C>) -> Option<Grant<C>> {
+    pub fn try_grant(&mut self, call: &Call, trust: Trust, step: &mut Step<C>) -> Option<Grant<C>> {
         let has_turn = self.queue.in_line() == 0
             && self.free() > 0
             && self.tenant_room(call).is_none_or(|(slots, _)| slots > 0);
         if !has_turn || self.breaker.as_mut().is_some_and(|breaker| !breaker.admits(step.now)) {
             return None;
         }
-        let connection = self.take_idle(step)?;
+        let connection = self.take_idle(trust, step)?;
         if let Some(tenant) = &call.tenant {
             self.queue.enter(tenant);
         }
@@ -40,7 +40,7 @@ impl<C: Stock> Account<C> {
     }
 
     pub fn arrive(&mut self, call: Call, waker: &Waker, step: &mut Step<C>) -> Arrival<C> {
-        if let Some(grant) = self.try_grant(&call, step) {
+        if let Some(grant) = self.try_grant(&call, Trust::Recent, step) {
             return Arrival::Granted(grant);
         }
         let now = step.now;
@@ -173,7 +173,9 @@ impl<C: Stock> Account<C> {
         }
         while self.queue.in_line() > 0 && self.free() > 0 {
             let trusted = in_hand.take_if(|connection| connection.vitals().is_trusted(now));
-            let Some(connection) = trusted.or_else(|| self.take_idle(step)) else { break };
+            let Some(connection) = trusted.or_else(|| self.take_idle(Trust::Recent, step)) else {
+                break;
+            };
             if let Some(waiter) = self.queue.pop() {
                 let grant =
                     grant(&mut self.holds, waiter.call.clone(), waiter.pass, connection, now);

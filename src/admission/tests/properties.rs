@@ -1,0 +1,116 @@
+//! Random mixes of every policy, fault and live change. [`World::step`] checks the caps.
+
+use fastrand::Rng;
+
+use super::{
+    ms,
+    world::{Plan, World, call},
+};
+use crate::admission::*;
+
+fn random_limits(rng: &mut Rng) -> Limits {
+    let max_size = rng.usize(1..8);
+    Limits {
+        min_size: if rng.u8(..4) == 0 { rng.usize(..=max_size) } else { 0 },
+        max_waiting: [0, 3, 1024][rng.usize(..3)],
+        acquire_timeout: ms(rng.u64(5..200)),
+        critical: rng.u8(..3) == 0,
+        reserved: rng.bool().then(|| rng.usize(..=max_size)),
+        latency_target: (rng.u8(..3) == 0).then(|| ms(rng.u64(1..30))),
+        tenant_max_size: rng.bool().then(|| rng.usize(1..=max_size)),
+        breaker: (rng.u8(..3) == 0).then(|| BreakerLimits {
+            min_calls: rng.u32(1..10),
+            probes: rng.u32(1..3),
+            open_for: ms(rng.u64(1..100)),
+            failure_rate: 0.3,
+            ..BreakerLimits::default()
+        }),
+        ..Limits::new(max_size)
+    }
+}
+
+fn random_config(rng: &mut Rng, count: usize) -> (Option<usize>, Vec<Limits>) {
+    let workloads: Vec<_> = (0..count).map(|_| random_limits(rng)).collect();
+    let shares: usize = workloads.iter().map(Limits::share).sum();
+    (rng.bool().then(|| shares + rng.usize(1..4)), workloads)
+}
+
+fn random_plan(rng: &mut Rng, workloads: usize) -> Plan {
+    Plan {
+        tenant: rng.bool().then(|| rng.u32(..3)),
+        outcome: if rng.u8(..8) == 0 { Outcome::Failed } else { Outcome::Fine },
+        breaks: rng.u8(..40) == 0,
+        patience: (rng.u8(..5) == 0).then(|| ms(rng.u64(..20))),
+        ..call(rng.usize(..workloads), ms(rng.u64(1..40)))
+    }
+}
+
+fn run(seed: u64, live_changes: bool) {
+    let mut rng = Rng::with_seed(seed);
+    let count = rng.usize(1..5);
+    let (mut budget, mut workloads) = random_config(&mut rng, count);
+    let mut world = World::new(budget, &workloads);
+    world.run_with(ms(1500), |world| {
+        match rng.u16(..1000) {
+            0..2 if live_changes => {
+                let count = workloads.len() + rng.usize(..2);
+                (budget, workloads) = random_config(&mut rng, count);
+                world.generation += rng.u64(..2);
+                world.configure(budget, &workloads);
+            }
+            2..4 => {
+                world.connect_fault =
+                    Some([Fault::Network, Fault::Denied, Fault::Limit][rng.usize(..3)])
+            }
+            4..14 => world.connect_fault = None,
+            14..700 => world.arrive(random_plan(&mut rng, workloads.len())),
+            _ => {}
+        }
+        // Whoever could be served has a connection on its way, and a share is always to be had.
+        for account in world.ledger.accounts.iter().filter(|account| account.outage.is_none()) {
+            let entitled =
+                budget.is_none() || (!live_changes && account.open() < account.limits.share());
+            assert!(!entitled || account.wanted(world.now) == 0, "seed {seed}: a waiter was left");
+        }
+    });
+
+    // Afterwards no slot is lost: each workload in turn gets all that its limits allow.
+    world.connect_fault = None;
+    world.run(ms(300));
+    let plain: Vec<_> = workloads
+        .iter()
+        .map(|w| Limits { breaker: None, latency_target: None, acquire_timeout: ms(9000), ..*w })
+        .collect();
+    world.generation += 1;
+    world.configure(budget, &plain);
+    world.run(ms(20));
+    for (index, limits) in plain.iter().enumerate() {
+        let account = world.account(index);
+        assert_eq!(
+            (account.in_use(), account.queue.waiting(), account.queue.tenants()),
+            (0, 0, 0),
+            "seed {seed}"
+        );
+        let others: usize = plain.iter().map(Limits::share).sum::<usize>() - limits.share();
+        let expected =
+            budget.map_or(limits.max_size, |budget| limits.max_size.min(budget - others));
+        world.keep_busy(call(index, ms(400)), expected);
+        world.run(ms(390));
+        assert_eq!(world.account(index).in_use(), expected, "seed {seed}");
+        world.run(ms(400));
+    }
+
+    world.step(Ledger::close);
+    world.run(ms(10));
+    assert!(world.ledger.is_drained(), "seed {seed}");
+}
+
+#[test]
+fn caps_budget_and_shares_hold_under_any_mix() {
+    (0..80).for_each(|seed| run(seed, false));
+}
+
+#[test]
+fn they_hold_through_live_changes() {
+    (80..160).for_each(|seed| run(seed, true));
+}

@@ -1,0 +1,143 @@
+//! Bad config is refused with the key, the value and the fix. Overrides are tested in `cli`.
+
+use sqlx_bulkhead::{Bulkhead, Config, WorkloadConfig};
+
+use crate::support::*;
+
+#[test]
+fn each_mistake_names_its_key_its_value_and_the_fix() {
+    let workload = |keys: &str| format!("[workloads.a]\nmax_size = 2\n{keys}");
+    for (toml, expected) in [
+        (
+            workload("acquire_timout = '1s'"),
+            "workloads.a.acquire_timout: unknown key; did you mean `acquire_timeout`?",
+        ),
+        (workload("min_size = 3"), "workloads.a.min_size: 3 is over max_size 2"),
+        (
+            workload("acquire_timeout = 250"),
+            "workloads.a.acquire_timeout: `250` has no unit; write \"250s\" or \"250ms\"",
+        ),
+        (workload("acquire_timeout = 'off'"), "`off` is not a duration"),
+        (workload("statement_timeout = '0s'"), "write \"off\""),
+        (workload("max_lifetime = '30M'"), "\"M\" months"),
+        (workload("critical = 'maybe'"), "`maybe` is neither true nor false"),
+        (workload("max_waiting = 1.5"), "`1.5` has a decimal point"),
+        (workload("max_waiting = -1"), "`-1` is not a count"),
+        (workload("max_connections = 9"), "move it above the first [table]"),
+        (workload("tenant_max_size = 0"), "tenant_max_size: 0 is out of range"),
+        (workload("breaker = { failure_rate = 50 }"), "breaker.failure_rate: 50 is not a share"),
+        (workload("breaker = { probe = 1 }"), "did you mean `probes`?"),
+        (workload("settings = { 'a b' = 1 }"), "settings.a b: a setting's name"),
+        (workload("settings = { a = \"x\\t-c b=1\" }"), "control character"),
+        (workload("lock_timeout = '1s'\nsettings.lock_timeout = 5"), "keep one"),
+        (workload("url = 'mysql://h/d'"), "workloads.a.url: not a Postgres URL"),
+        (format!("pooler = 'transaction'\n{}", workload("")), "backends change under us"),
+        (
+            format!("max_connections = 1\n{}", workload("critical = true")),
+            "max_connections: 1 is less than the 2 reserved (a 2)",
+        ),
+        (
+            "workloads.a.max_size = 0".into(),
+            "workloads.a.max_size: 0 is out of range; use at least 1",
+        ),
+        ("workloads.a.critical = true".into(), "workloads.a.max_size: missing"),
+        ("workloads.Slow-Reports.max_size = 1".into(), "try `slow_reports`"),
+        ("workload.a.max_size = 1".into(), "did you mean `workloads`?"),
+        ("max_size = 1".into(), "belongs under [workloads.NAME]"),
+        (String::new(), "there are none"),
+    ] {
+        let message = Config::from_toml(&toml).unwrap_err().to_string();
+        assert!(message.contains(expected), "{toml}\n{message}");
+    }
+}
+
+#[test]
+fn a_file_loads_the_same_however_it_was_saved_or_typed() {
+    let clean = "[workloads.a]\nmax_size = 2\ncritical = true\nacquire_timeout = \"1500ms\"\nlock_timeout = \"2m\"\n";
+    let typed = "\u{feff}[workloads.a]\r\nmax_size = \" 2\"\r\ncritical = 'Yes'\r\nacquire_timeout = \"1.5s\"\r\nlock_timeout = \"2 min\"";
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, typed).unwrap();
+    assert_eq!(
+        format!("{:?}", Config::load(&file).unwrap()),
+        format!("{:?}", Config::from_toml(clean).unwrap())
+    );
+
+    std::fs::write(&file, b"\xff\xfe[\0").unwrap();
+    assert!(Config::load(&file).unwrap_err().to_string().contains("save the file as UTF-8"));
+    std::fs::write(&file, vec![b' '; 2 << 20]).unwrap();
+    assert!(Config::load(&file).unwrap_err().to_string().contains("limit of 1 MiB"));
+}
+
+#[test]
+fn it_deserializes_as_a_section_with_the_same_checks() {
+    #[derive(Debug, serde::Deserialize)]
+    struct App {
+        database: Config,
+    }
+    let app = |size| {
+        serde_json::from_str::<App>(&format!(
+            r#"{{"database": {{"workloads": {{"a": {{"max_size": {size}}}}}}}}}"#
+        ))
+    };
+    assert!(format!("{:?}", app(7).unwrap().database).contains("max_size: 7"));
+    assert!(app(0).unwrap_err().to_string().contains("workloads.a.max_size"));
+}
+
+#[test]
+fn no_password_reaches_an_error_or_debug() {
+    for line in [
+        "url = 'postgres://u:hunter2@h/d'",
+        "url = postgres://u:hunter2@h/d",
+        "url = \"postgres://u:hunter2@h/d",
+        "url = 'postgres://u:hunter2@h:port/d'",
+        "url = 'postgres://u:1/hunter2@h/d'",
+        "url = 'postgres://u:1?hunter2@h/d'",
+        "url = 'postgres://h/d?pasword=hunter2'",
+        "url = 'host=h password=hunter2'",
+        "ulr = 'postgres://u:hunter2@h/d'",
+        "pooler = 'postgres://u:hunter2@h/d'",
+        "workloads.a.settings.app.secret = 'hunter2'",
+    ] {
+        let result = Config::from_toml(&format!("{line}\nworkloads.a.max_size = 1"));
+        let shown = format!("{result:?} {:?}", result.as_ref().map_err(ToString::to_string));
+        assert!(!shown.contains("hunter2"), "{shown}");
+        assert_eq!(
+            result.is_ok(),
+            line.ends_with("u:hunter2@h/d'") && line.starts_with("url") || line.contains("secret"),
+            "{line}"
+        );
+    }
+    let builder =
+        Config::builder().workload("a", WorkloadConfig::new(1).url("postgres://u:hunter2@h:port"));
+    assert!(!format!("{builder:?}").contains("hunter2"));
+    assert!(
+        builder.build().unwrap_err().to_string().starts_with("workloads.a.url: not a Postgres URL")
+    );
+}
+
+#[tokio::test]
+async fn a_setting_that_the_server_refuses_stops_the_start() {
+    let db = Db::new().await;
+    for (setting, expected) in [
+        ("work_mem = 'lots'", "workloads.w.settings.work_mem: the server refuses `lots`"),
+        (
+            "wrok_mem = '1MB'",
+            "workloads.w.settings.wrok_mem: the server refuses `1MB`: unrecognized",
+        ),
+        ("timezone = 'Mars'", "workloads.w.settings.timezone: the server refuses `Mars`"),
+    ] {
+        let config = config(&db.url, &format!("[workloads.w]\nmax_size = 1\nsettings.{setting}"));
+        let message = Bulkhead::connect(config).await.unwrap_err().to_string();
+        assert!(message.starts_with(expected), "{message}");
+    }
+}
+
+#[tokio::test]
+async fn an_unknown_workload_names_the_near_match() {
+    let bulkhead =
+        Bulkhead::connect_lazy(config(&Db::new().await.url, "workloads.checkout.max_size = 1"))
+            .unwrap();
+    assert!(
+        bulkhead.pool("chekout").unwrap_err().to_string().ends_with("did you mean `checkout`?")
+    );
+}

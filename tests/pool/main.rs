@@ -1,0 +1,16 @@
+//! The library against real Postgres.
+
+mod abandoned;
+mod carve;
+mod config;
+mod dirty;
+mod drop_in;
+mod faults;
+mod mistakes;
+mod observe;
+mod policies;
+mod pooler;
+mod rejections;
+#[path = "../support/mod.rs"]
+mod support;
+mod ways;
