@@ -169,7 +169,8 @@ impl<C: Stock> Ledger<C> {
         account.checking -= 1;
         let mut in_hand = None;
         if alive {
-            connection.vitals().answered = step.now;
+            let vitals = connection.vitals();
+            (vitals.answered, vitals.bloated) = (step.now, false);
             account.last_clean = Some(step.now);
             in_hand = account.vet(connection, step);
         } else {

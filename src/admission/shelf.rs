@@ -27,6 +27,8 @@ pub(crate) struct Vitals {
     pub idle_timeout: Option<Duration>,
     pub idle_since: Instant,
     pub answered: Instant,
+    /// It may be holding on to the memory of a large reply, which a ping would free.
+    pub bloated: bool,
 }
 
 impl Vitals {

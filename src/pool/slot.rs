@@ -1,9 +1,6 @@
 //! A granted slot. However it is dropped, it goes back, and only once the server has finished.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Instant};
 
 use crate::{
     admission::{Grant, HoldKey, Outcome, Retirement, Returned},
@@ -11,9 +8,6 @@ use crate::{
     postgres::{Connection, Reclaimed, Work},
     workload::Workload,
 };
-
-/// No shorter hold can have moved enough data to grow a buffer much.
-const MAY_HAVE_GROWN: Duration = Duration::from_millis(1);
 
 /// What is known of a slot's connection.
 pub(super) enum State {
@@ -150,9 +144,7 @@ impl Drop for Held {
             }
             (Some(connection), State::Untouched) => Returned::Untouched(connection),
             (Some(mut connection), State::Clean) => {
-                if held >= MAY_HAVE_GROWN {
-                    sqlx::Connection::shrink_buffers(connection.get_mut());
-                }
+                connection.trim(held);
                 Returned::Clean(connection)
             }
         };

@@ -2,7 +2,10 @@
 
 use std::{future::poll_fn, pin::pin, task::Poll, time::Instant};
 
-use tokio::time::{sleep_until, timeout_at};
+use tokio::{
+    task::coop::consume_budget,
+    time::{sleep_until, timeout_at},
+};
 
 use super::{
     Caller, Pool, Rejection,
@@ -37,6 +40,8 @@ impl Pool {
     }
 
     pub(super) async fn slot_for(&self, call: &Call, to_begin: bool) -> sqlx::Result<Slot> {
+        // An answer at once never yields, so a caller's retry loop would starve the holders.
+        consume_budget().await;
         let mut now = call.arrived;
         loop {
             let mut slot = self.wait(call, now).await?;

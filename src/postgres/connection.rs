@@ -80,6 +80,7 @@ impl Connection {
             idle_timeout: profile.idle_timeout(Some(&backend.identity)),
             idle_since: now,
             answered: now,
+            bloated: false,
         };
         Ok(Box::new(Self {
             home,
@@ -136,6 +137,15 @@ impl Connection {
                 self.run_hook("before_acquire", hook, self.vitals.idle_since.elapsed()).await
             }
             None => Ok(()),
+        }
+    }
+
+    /// Lets go of large buffers. sqlx keeps the last reply's until it reads again.
+    pub fn trim(&mut self, held: Duration) {
+        // No shorter hold can have moved more than a few megabytes.
+        self.vitals.bloated = held >= Duration::from_millis(2);
+        if self.vitals.bloated {
+            self.home.get_mut().shrink_buffers();
         }
     }
 

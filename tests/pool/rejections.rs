@@ -35,6 +35,20 @@ async fn a_full_workload_refuses_every_way_in_and_leaves_the_others_alone() {
 }
 
 #[tokio::test]
+async fn a_tight_retry_loop_does_not_starve_the_holder() {
+    let db = Db::new().await;
+    let (_, pool) = single(&db.url, "max_size = 1; max_waiting = 0").await;
+    let held = pool.acquire().await.unwrap();
+    tokio::spawn(async move { drop(held) });
+    for _ in 0..10_000 {
+        if pool.acquire().await.is_ok() {
+            return;
+        }
+    }
+    panic!("the holder never got to run");
+}
+
+#[tokio::test]
 async fn a_server_that_says_no_never_looks_like_a_full_pool() {
     let db = Db::new().await;
     let (_, url) = db.role("app", "").await;

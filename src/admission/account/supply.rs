@@ -50,9 +50,13 @@ impl<C: Stock> Account<C> {
         while self.checking < count
             && let Some(connection) = self.shelf.pop()
         {
-            self.checking += 1;
-            step.jobs.push(Job::Check(self.id, connection));
+            self.check(connection, step);
         }
+    }
+
+    fn check(&mut self, connection: C, step: &mut Step<C>) {
+        self.checking += 1;
+        step.jobs.push(Job::Check(self.id, connection));
     }
 
     pub(super) fn take_idle(&mut self, trust: Trust, step: &mut Step<C>) -> Option<C> {
@@ -101,6 +105,11 @@ impl<C: Stock> Account<C> {
         self.retire_idle(spare, Retirement::Idle, step, |vitals| {
             vitals.idle_timeout.is_some_and(|timeout| now - vitals.idle_since >= timeout)
         });
+        for connection in
+            self.shelf.extract(usize::MAX, |vitals| vitals.bloated && !vitals.is_trusted(now))
+        {
+            self.check(connection, step);
+        }
         if self.opening == 0 && !self.is_cut_off(now) {
             self.outage.take_if(|outage| outage.is_stale(now));
         }

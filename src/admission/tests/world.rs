@@ -185,6 +185,7 @@ impl World {
                     idle_timeout: Some(Duration::from_secs(600)),
                     idle_since: now,
                     answered: now,
+                    bloated: false,
                 };
                 let result = fault.map_or(Ok(Fake(vitals)), |fault| Err((fault, ())));
                 self.step(|ledger, step| ledger.opened(id, Some(result), step));

@@ -1,0 +1,267 @@
+//! Every fault and mistake at once, with every policy on. `CHAOS_SECONDS` and `CHAOS_SEED` vary it.
+
+mod support;
+
+use std::{
+    alloc::System,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+    },
+    time::{Duration, Instant},
+};
+
+use fastrand::Rng;
+use futures_util::{
+    StreamExt, TryStreamExt,
+    future::{join_all, try_join_all},
+};
+use sqlx::{Connection, PgExecutor, PgPool};
+use sqlx_bulkhead::{Bulkhead, Config, Pool, Rejection, testing::Postgres};
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+use support::{proxy::Proxy, *};
+use tokio::time::{sleep, timeout};
+
+#[global_allocator]
+static HEAP: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+const CALLERS: u64 = 200;
+const CAPS: [(&str, i64); 3] = [("checkout", 6), ("jobs", 8), ("reporting", 4)];
+const BUDGET: i64 = 14;
+
+fn shop(url: &str, work_mem: u32, budget: i64) -> Config {
+    let toml = format!(
+        "max_connections = {budget}
+         [workloads.checkout]
+         max_size = 6
+         critical = true
+         reserved = 4
+         latency_target = '400ms'
+         acquire_timeout = '500ms'
+         [workloads.jobs]
+         max_size = 8
+         tenant_max_size = 3
+         max_waiting = 40
+         max_lifetime = '5s'
+         settings.work_mem = '{work_mem}MB'
+         [workloads.reporting]
+         max_size = 4
+         min_size = 1
+         read_only = true
+         breaker = {{ open_for = '200ms', failure_rate = 0.7 }}"
+    );
+    config(url, &toml)
+}
+
+#[derive(Default)]
+struct Book {
+    /// By the number written. Allocated at the start, so that it does not look like a leak.
+    acknowledged: Vec<AtomicBool>,
+    next: AtomicUsize,
+    calls: AtomicUsize,
+    refused: AtomicUsize,
+    abandoned: AtomicUsize,
+    over: AtomicBool,
+}
+
+async fn write<'c>(executor: impl PgExecutor<'c>, n: i32) -> sqlx::Result<()> {
+    let echoed: i32 = sqlx::query_scalar("insert into t values ($1) returning n")
+        .bind(n)
+        .fetch_one(executor)
+        .await?;
+    assert_eq!(echoed, n, "another caller's row");
+    Ok(())
+}
+
+/// One random use or misuse. Says whether the write of `n` was acknowledged.
+async fn act(pool: &Pool, choice: u8, n: i32) -> sqlx::Result<bool> {
+    match choice {
+        0..25 => return write(pool, n).await.map(|()| true),
+        25..35 => return write(&mut *pool.acquire().await?, n).await.map(|()| true),
+        35..55 => {
+            let mut transaction = pool.begin().await?;
+            write(&mut *transaction, n).await?;
+            if choice < 50 {
+                return transaction.commit().await.map(|()| true);
+            }
+        }
+        55..78 => assert_eq!(
+            sqlx::query_scalar::<_, i32>("select $1").bind(n).fetch_one(pool).await?,
+            n,
+            "another caller's row"
+        ),
+        78..82 => drop(run(pool, "begin").await?),
+        82..86 => drop(run(&mut *pool.acquire().await?, "begin; select 1 / 0").await?),
+        86 => drop(run(pool, "select pg_sleep(30)").await?),
+        87 => drop(run(&mut *pool.begin().await?, "select pg_sleep(30)").await?),
+        88..90 => drop(run(pool, "select pg_sleep(0.05); select 1").await?),
+        90 => drop(sqlx::query("select generate_series(1, 100000)").fetch(pool).try_next().await?),
+        91 => drop(
+            pool.acquire()
+                .await?
+                .copy_out_raw("copy (select generate_series(1, 9999)) to stdout")
+                .await?
+                .next()
+                .await,
+        ),
+        92 => drop(pool.begin().await?.copy_in_raw("copy t from stdin").await?),
+        93 => std::mem::forget(pool.begin().await?.begin().await?),
+        94 => {
+            let mut transaction = pool.begin().await?;
+            let _ = transaction.copy_out_raw("copy missing to stdout").await;
+            transaction.rollback().await?;
+        }
+        95..98 => {
+            let mut lease = pool.acquire().await?;
+            run(&mut *lease, "begin").await?;
+            std::thread::spawn(move || drop(lease));
+        }
+        _ => {
+            let lease = pool.acquire().await?;
+            let panics = async move { std::panic::resume_unwind(Box::new(lease)) };
+            let _: Result<(), _> = tokio::spawn(panics).await;
+        }
+    }
+    Ok(false)
+}
+
+async fn caller(pools: Vec<Pool>, book: Arc<Book>, mut rng: Rng) {
+    while !book.over.load(SeqCst) {
+        let pool = pools[rng.usize(..pools.len())].for_tenant(rng.u32(..20).to_string());
+        let choice = if pool.name() == "reporting" { rng.u8(55..100) } else { rng.u8(..100) };
+        let n = book.next.fetch_add(1, SeqCst);
+        let patience = ms(if rng.u8(..4) == 0 || choice == 86 || choice == 87 {
+            rng.u64(..150)
+        } else {
+            1500
+        });
+        let counter = match timeout(patience, Box::pin(act(&pool, choice, n as i32))).await {
+            Ok(Err(error)) if Rejection::find(&error).is_some() => &book.refused,
+            Ok(result) => {
+                // A plain call may meet a fault, but never what another caller left behind.
+                let code =
+                    result.as_ref().err().and_then(|error| error.as_database_error()?.code());
+                let spoiled = matches!(
+                    result,
+                    Err(sqlx::Error::Protocol(_)
+                        | sqlx::Error::BeginFailed
+                        | sqlx::Error::RowNotFound)
+                ) || code.is_some_and(|code| ["25P02", "57014"].contains(&&*code));
+                assert!(choice >= 78 || !spoiled, "choice {choice}: {result:?}");
+                book.acknowledged[n].store(result.unwrap_or(false), SeqCst);
+                &book.calls
+            }
+            Err(_) => &book.abandoned,
+        };
+        counter.fetch_add(1, SeqCst);
+        sleep(ms(rng.u64(5..200))).await;
+    }
+}
+
+/// Checks the caps from outside, and gives the heap's size at each look.
+async fn watch(admin: PgPool, book: Arc<Book>, mut heap: Vec<usize>) -> Vec<usize> {
+    let running = "select application_name, count(*) from pg_stat_activity
+                    where application_name like 'bulkhead/%' and state <> 'idle' group by 1";
+    while !book.over.load(SeqCst) {
+        if let Ok(counts) = sqlx::query_as::<_, (String, i64)>(running).fetch_all(&admin).await {
+            for (name, count) in &counts {
+                assert!(
+                    CAPS.iter().any(|(workload, cap)| name.ends_with(workload) && count <= cap),
+                    "{counts:?}"
+                );
+            }
+            assert!(counts.iter().map(|(_, count)| count).sum::<i64>() <= BUDGET, "{counts:?}");
+            let stats = HEAP.stats();
+            heap.push(stats.bytes_allocated.saturating_sub(stats.bytes_deallocated));
+        }
+        sleep(ms(10)).await;
+    }
+    heap
+}
+
+fn median(samples: &[usize]) -> usize {
+    let mut samples = samples.to_vec();
+    samples.sort_unstable();
+    samples[samples.len() / 2]
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn caps_writes_capacity_and_memory_survive_everything_at_once() {
+    let setting =
+        |name, default| std::env::var(name).map_or(default, |text| text.parse().expect(name));
+    let (seconds, seed): (u64, u64) = (setting("CHAOS_SECONDS", 20), setting("CHAOS_SEED", 1));
+    let mut server = Postgres::start().await.unwrap();
+    let db = Db::on(&server).await;
+    let proxy = Proxy::to(db.port);
+    let url = db.url_via(proxy.port);
+    let bulkhead = Bulkhead::connect(shop(&url, 4, BUDGET)).await.unwrap();
+    let pools: Vec<_> = CAPS.iter().map(|(name, _)| bulkhead.pool(name).unwrap()).collect();
+
+    let most_calls = CALLERS * (seconds + 60) * 200;
+    let book = Arc::new(Book {
+        acknowledged: (0..most_calls).map(|_| AtomicBool::new(false)).collect(),
+        ..Book::default()
+    });
+    let watcher = tokio::spawn(watch(
+        db.admin.clone(),
+        book.clone(),
+        Vec::with_capacity((seconds as usize + 60) * 100),
+    ));
+    let mut rng = Rng::with_seed(seed);
+    let callers: Vec<_> = (0..CALLERS)
+        .map(|_| tokio::spawn(caller(pools.clone(), book.clone(), rng.fork())))
+        .collect();
+
+    let (began, mut faults) = (Instant::now(), 0);
+    while began.elapsed() < Duration::from_secs(seconds) {
+        sleep(ms(rng.u64(500..2000))).await;
+        match faults % 8 {
+            0 | 4 => drop(run(&db.admin, "select pg_terminate_backend(pid) from pg_stat_activity where application_name like 'bulkhead%' and pid % 3 = 0").await),
+            1 => proxy.cut(),
+            2 | 6 => drop(bulkhead.reconfigure(shop(&url, rng.u32(4..9), BUDGET - rng.i64(0..4))).await),
+            3 => proxy.silence_workloads(),
+            5 => sleep(ms(3000)).await,
+            _ => {
+                if rng.bool() { server.crash().await } else { server.stop().await }.unwrap();
+                server.resume().await.unwrap();
+            }
+        }
+        faults += 1;
+    }
+    book.over.store(true, SeqCst);
+    join_all(callers).await.into_iter().for_each(Result::unwrap);
+    let heap = watcher.await.unwrap();
+
+    let plain: Vec<_> = CAPS
+        .iter()
+        .map(|(name, cap)| {
+            format!("workloads.{name} = {{ max_size = {cap}, acquire_timeout = '20s' }}")
+        })
+        .collect();
+    bulkhead.reconfigure(config(&url, &plain.join("\n"))).await.unwrap();
+    let every_slot =
+        || pools.iter().zip(CAPS).flat_map(|(pool, (_, cap))| (0..cap).map(|_| pool.begin()));
+    until("every slot can be leased", async || try_join_all(every_slot()).await.is_ok()).await;
+
+    let mut copies = vec![0; book.acknowledged.len()];
+    for n in sqlx::query_scalar::<_, i32>("select n from t").fetch_all(&db.admin).await.unwrap() {
+        copies[n as usize] += 1_u8;
+    }
+    let mut writes = 0;
+    for (n, (&copies, acknowledged)) in copies.iter().zip(&book.acknowledged).enumerate() {
+        let least = u8::from(acknowledged.load(SeqCst));
+        assert!((least..=1).contains(&copies), "write {n} is there {copies} times");
+        writes += usize::from(least);
+    }
+    let quarters: Vec<_> = heap.chunks_exact(heap.len() / 4).map(median).collect();
+    println!(
+        "{seconds} s, seed {seed}: {faults} rounds of faults, {:?} calls ended, {:?} refused, {:?} abandoned, \
+         {writes} writes acknowledged, {} looks at the server, median heap by quarter {quarters:?}",
+        book.calls,
+        book.refused,
+        book.abandoned,
+        heap.len()
+    );
+    assert!(writes > 100 && heap.len() > 100, "too little happened to show anything");
+    assert!(quarters[3] < quarters[1] + (1 << 20), "the heap grew");
+}

@@ -1,0 +1,75 @@
+//! What stays on the heap. One test, since the count is the whole process's.
+
+mod support;
+
+use std::alloc::System;
+
+use futures_util::{FutureExt, TryStreamExt};
+use sqlx::Executor;
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+use support::*;
+
+#[global_allocator]
+static HEAP: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+const MB: usize = 1 << 20;
+
+fn live() -> usize {
+    let stats = HEAP.stats();
+    stats.bytes_allocated.saturating_sub(stats.bytes_deallocated)
+}
+
+#[tokio::test]
+async fn results_tenants_and_waiters_leave_nothing_behind() {
+    let db = Db::new().await;
+    let (_, pool) =
+        single(&db.url, "max_size = 1; min_size = 1; tenant_max_size = 1; max_waiting = 10000")
+            .await;
+    let baseline = live();
+    let assert_flat = async |what: &str| {
+        until(&format!("nothing is left of {what}"), async || {
+            pool.num_idle() == 1 && live() < baseline + MB
+        })
+        .await;
+    };
+
+    for sql in [
+        "select repeat('x', 50000000)",
+        "select repeat('x', 10000000) from generate_series(1, 5)",
+        "select repeat('x', 5000) from generate_series(1, 10000)",
+    ] {
+        sqlx::query(sql).fetch_all(&pool).await.unwrap();
+        assert_flat(sql).await;
+        pool.acquire().await.unwrap().fetch_all(sql).await.unwrap();
+        assert_flat(sql).await;
+        let mut transaction = pool.begin().await.unwrap();
+        transaction.fetch_all(sql).await.unwrap();
+        transaction.commit().await.unwrap();
+        assert_flat(sql).await;
+    }
+    sqlx::query("select length($1)").bind(vec![0_u8; 50 * MB]).execute(&pool).await.unwrap();
+    assert_flat("a large parameter").await;
+
+    let mut rows = sqlx::query("select generate_series(1, 200000), repeat('x', 100)").fetch(&pool);
+    while rows.try_next().await.unwrap().is_some() {
+        assert!(live() < baseline + MB, "a stream is piling up");
+    }
+    drop(rows);
+
+    for tenant in 0..1_000_000 {
+        pool.for_tenant(tenant.to_string()).acquire().await.unwrap();
+    }
+    assert_flat("a million tenants").await;
+
+    let (_held, before) = (pool.acquire().await.unwrap(), live());
+    let mut waiters: Vec<_> =
+        (0..10_000).map(|_| pool.execute(sqlx::query("select $1").bind(1))).collect();
+    assert!(
+        waiters
+            .iter_mut()
+            .all(|waiter| tokio::task::unconstrained(waiter).now_or_never().is_none())
+    );
+    let each = (live() - before) / waiters.len();
+    println!("{each} bytes a waiter");
+    assert!(each < 1000, "{each} bytes a waiter");
+}
