@@ -1,0 +1,194 @@
+//! Ordinary work: 64 callers on 8 connections.
+
+use std::{sync::Arc, time::Instant};
+
+use bb8_postgres::PostgresConnectionManager;
+use deadpool_postgres::tokio_postgres::NoTls;
+use futures_util::{FutureExt, TryStreamExt, future::try_join_all};
+use sqlx::{Connection, PgConnection, PgExecutor, PgPool, Row, postgres::PgPoolOptions};
+use sqlx_bulkhead::{Bulkhead, Pool};
+use tokio::sync::Mutex;
+
+use crate::{
+    Bench,
+    measure::{
+        ROUND, Series,
+        Target::{self, AtLeast},
+        rate, rounds,
+    },
+    support::{config, ms, proxy::Proxy, single},
+};
+
+pub const ROUNDS: usize = 11;
+pub const CALLERS: usize = 64;
+const SIZE: u32 = 8;
+const POINT: &str = "select name from items where id = $1";
+const DEFAULT: &str = "default `PgPool`";
+
+fn id() -> i32 {
+    fastrand::i32(1..=10_000)
+}
+
+pub async fn point<'c>(executor: impl PgExecutor<'c>) {
+    let row = sqlx::query(POINT).bind(id()).fetch_one(executor).await.unwrap();
+    assert_eq!(row.get::<&str, _>(0).len(), 32);
+}
+
+/// A contender: the rate at which [`CALLERS`] get through `$body`.
+macro_rules! calls {
+    ($pool:ident => $body:expr) => {
+        &|| {
+            let $pool = $pool.clone();
+            let call = move |_| {
+                let $pool = $pool.clone();
+                async move { $body }
+            };
+            $crate::measure::rate($crate::throughput::CALLERS, $crate::measure::ROUND, call)
+                .boxed_local()
+        }
+    };
+}
+pub(crate) use calls;
+
+/// The same work on a bulkhead and on a default `PgPool`.
+macro_rules! duel {
+    ($url:expr, $pool:ident => $body:expr) => {{
+        let (ours, theirs) = pair($url).await;
+        rounds(ROUNDS, [calls!(ours => { let $pool = &ours; $body }), calls!(theirs => { let $pool = &theirs; $body })]).await
+    }};
+}
+
+async fn pair(url: &str) -> (Pool, PgPool) {
+    let theirs = PgPoolOptions::new().max_connections(SIZE).connect(url).await.unwrap();
+    (single(url, &format!("max_size = {SIZE}")).await.1, theirs)
+}
+
+impl Bench {
+    pub async fn point(&mut self) {
+        let url = &self.db.url;
+        let (ours, default) = pair(url).await;
+        let untested = PgPoolOptions::new()
+            .max_connections(SIZE)
+            .test_before_acquire(false)
+            .connect(url)
+            .await
+            .unwrap();
+        let manager = deadpool_postgres::Manager::new(url.parse().unwrap(), NoTls);
+        let deadpool =
+            deadpool_postgres::Pool::builder(manager).max_size(SIZE as usize).build().unwrap();
+        let manager = PostgresConnectionManager::new(url.parse().unwrap(), NoTls);
+        let bb8 = bb8::Pool::builder().max_size(SIZE).build(manager).await.unwrap();
+        let bare = try_join_all((0..SIZE).map(|_| PgConnection::connect(url))).await.unwrap();
+        let bare: Arc<[_]> = bare.into_iter().map(Mutex::new).collect();
+
+        let [ours, default, untested, deadpool, bb8, bare] = rounds(ROUNDS, [
+            calls!(ours => point(&ours).await),
+            calls!(default => point(&default).await),
+            calls!(untested => point(&untested).await),
+            calls!(deadpool => {
+                let client = deadpool.get().await.unwrap();
+                let statement = client.prepare_cached(POINT).await.unwrap();
+                assert_eq!(client.query_one(&statement, &[&id()]).await.unwrap().get::<_, &str>(0).len(), 32);
+            }),
+            calls!(bb8 => {
+                let row = bb8.get().await.unwrap().query_one(POINT, &[&id()]).await.unwrap();
+                assert_eq!(row.get::<_, &str>(0).len(), 32);
+            }),
+            &|| {
+                let bare = bare.clone();
+                let call = move |caller: usize| {
+                    let bare = bare.clone();
+                    async move { point(&mut *bare[caller].try_lock().unwrap()).await }
+                };
+                rate(SIZE as usize, ROUND, call).boxed_local()
+            },
+        ])
+        .await;
+        for (peer, target) in [
+            ((DEFAULT, &default), AtLeast(2.0)),
+            (("`PgPool`, no test before acquire", &untested), Target::None),
+            (("deadpool-postgres", &deadpool), AtLeast(1.05)),
+            (("bb8-postgres", &bb8), Target::None),
+            (("bare connections", &bare), AtLeast(0.9)),
+        ] {
+            self.results.ratio("one-shot point queries a second", &ours, peer, target);
+        }
+    }
+
+    fn against_default(&mut self, work: &str, [ours, theirs]: [Series; 2], target: Target) {
+        self.results.ratio(work, &ours, (DEFAULT, &theirs), target);
+    }
+
+    pub async fn point_with_latency(&mut self) {
+        let proxy = Proxy::to(self.db.port);
+        proxy.delay_round_trips(ms(1));
+        let series = duel!(&self.db.url_via(proxy.port), pool => point(pool).await);
+        self.against_default("the same with 1 ms added to each round trip", series, AtLeast(2.8));
+    }
+
+    pub async fn lease(&mut self) {
+        let series = duel!(&self.db.url, pool => point(&mut *pool.acquire().await.unwrap()).await);
+        self.against_default("`acquire` and one query, a second", series, AtLeast(1.25));
+    }
+
+    pub async fn transaction(&mut self) {
+        let series = duel!(&self.db.url, pool => {
+            let mut transaction = pool.begin().await.unwrap();
+            point(&mut *transaction).await;
+            transaction.commit().await.unwrap();
+        });
+        self.against_default("`begin`, query and commit, a second", series, AtLeast(1.15));
+    }
+
+    pub async fn write(&mut self) {
+        const WRITE: &str =
+            "/* a note */ with one as (select $1::int4 as n) insert into t table one";
+        let series = duel!(&self.db.url, pool => drop(sqlx::query(WRITE).bind(id()).execute(pool).await.unwrap()));
+        self.db.run("truncate t").await;
+        self.against_default(
+            "one-shot writes a second, behind a comment and `WITH`",
+            series,
+            Target::None,
+        );
+    }
+
+    pub async fn stream(&mut self) {
+        async fn rows_a_second<'c>(executor: impl PgExecutor<'c>) -> f64 {
+            let began = Instant::now();
+            let rows =
+                sqlx::query_scalar::<_, i32>("select generate_series(1, 1000000)").fetch(executor);
+            assert_eq!(rows.try_fold(0, async |count, _| Ok(count + 1)).await.unwrap(), 1_000_000);
+            1e6 / began.elapsed().as_secs_f64()
+        }
+        let (ours, theirs) = pair(&self.db.url).await;
+        let series = rounds(
+            2 * ROUNDS + 1,
+            [&|| rows_a_second(&ours).boxed_local(), &|| rows_a_second(&theirs).boxed_local()],
+        )
+        .await;
+        self.against_default("rows a second, streaming a million", series, AtLeast(0.97));
+    }
+
+    pub async fn policies(&mut self) {
+        let toml = "max_connections = 9
+                    workloads.other.max_size = 8
+                    workloads.w = { max_size = 8, reserved = 4, latency_target = '50ms', tenant_max_size = 4, breaker = {} }";
+        let on = Bulkhead::connect(config(&self.db.url, toml)).await.unwrap().pool("w").unwrap();
+        let on: Arc<[_]> = (0..100).map(|tenant| on.for_tenant(tenant.to_string())).collect();
+        let (off, _) = pair(&self.db.url).await;
+        let [on, off] = rounds(
+            2 * ROUNDS + 1,
+            [
+                calls!(on => point(&on[fastrand::usize(..100)]).await),
+                calls!(off => point(&off).await),
+            ],
+        )
+        .await;
+        self.results.ratio(
+            "point queries with budget, breaker, tenants and guard on",
+            &on,
+            ("all off", &off),
+            AtLeast(0.95),
+        );
+    }
+}
