@@ -11,6 +11,7 @@ use tokio::time::{sleep, timeout};
 use crate::{admission::Fault, core::Core, observe::Reporter, postgres::fault, workload::Workload};
 
 const TICK: Duration = Duration::from_millis(50);
+const RING_EVERY: Duration = Duration::from_millis(500);
 const PROBE_EVERY: Duration = Duration::from_secs(1);
 /// How long a close waits, past its deadline, for the server to end what is left.
 const LAST_WORD: Duration = Duration::from_secs(2);
@@ -18,8 +19,13 @@ const LAST_WORD: Duration = Duration::from_secs(2);
 pub(crate) async fn keep(core: Arc<Core>) {
     let probing = core.tasks.on_keeper(probe_forever(core.clone()));
     let mut reporters: Vec<Reporter> = Vec::new();
+    let mut rung = Instant::now();
     loop {
         core.step(|ledger, step| ledger.tick(step));
+        if rung.elapsed() >= RING_EVERY {
+            rung = Instant::now();
+            core.controls.ring();
+        }
         core.controls.oversee();
         let workloads = core.workloads();
         reporters.resize_with(workloads.len(), Reporter::default);

@@ -106,7 +106,9 @@ impl Tasks {
     }
 
     fn track(&self, runtime: &Handle, work: impl Future<Output = ()> + Send + 'static) {
-        self.tracker.spawn_on(self.stopped.clone().run_until_cancelled_owned(work), runtime);
+        // Boxed first, or each wrapper would copy the whole future.
+        let (work, stopped) = (Box::pin(work), self.stopped.clone());
+        self.tracker.spawn_on(async move { stopped.run_until_cancelled(work).await }, runtime);
     }
 
     /// Waits until the keeper and every task have ended.

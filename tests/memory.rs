@@ -61,9 +61,10 @@ async fn results_tenants_and_waiters_leave_nothing_behind() {
     }
     assert_flat("a million tenants").await;
 
+    // Bound values are the caller's, and are there whether or not it waits.
+    let mut queries: Vec<_> = (0..10_000).map(|_| sqlx::query("select $1").bind(1)).collect();
     let (_held, before) = (pool.acquire().await.unwrap(), live());
-    let mut waiters: Vec<_> =
-        (0..10_000).map(|_| pool.execute(sqlx::query("select $1").bind(1))).collect();
+    let mut waiters: Vec<_> = queries.drain(..).map(|query| pool.execute(query)).collect();
     assert!(
         waiters
             .iter_mut()

@@ -37,7 +37,7 @@ where
     C: DerefMut<Target = PgConnection> + Send,
     for<'c> &'c P: PgExecutor<'c>,
 {
-    let (served, length) = (Arc::new(AtomicU32::new(0)), 12 * ROUND);
+    let (served, length) = (Arc::new(AtomicU32::new(0)), Duration::from_secs(11));
     let mut callers = JoinSet::new();
     for seed in 0..CALLERS {
         let (pool, served, mut rng) =
@@ -102,7 +102,8 @@ async fn bear<P: Clone + Send + Sync + 'static>(
 where
     for<'c> &'c P: PgExecutor<'c>,
 {
-    let (reports, began, half) = (Arc::new(AtomicU32::new(0)), Instant::now(), 5 * ROUND);
+    let (reports, began, half) =
+        (Arc::new(AtomicU32::new(0)), Instant::now(), Duration::from_secs(5));
     let mut reporters = JoinSet::new();
     for _ in 0..12 {
         let (reporting, reports) = (reporting.clone(), reports.clone());
@@ -177,7 +178,7 @@ impl Bench {
     }
 
     pub async fn budget(&mut self) {
-        for count in [2, 3] {
+        for (count, seconds) in [(3, 1), (2, 1), (2, 3)] {
             let calls = async |budget: &'static str, size: usize| {
                 let workloads: String = (0..count)
                     .map(|index| format!("workloads.w{index}.max_size = {size}\n"))
@@ -187,17 +188,17 @@ impl Bench {
                         .await
                         .unwrap();
                 let mut sum = 0.0;
-                for turn in 0..2 * count {
+                for turn in 0..count + 1 {
                     let pool = bulkhead.pool(&format!("w{}", turn % count)).unwrap();
                     let call = move |_| {
                         let pool = pool.clone();
                         async move {
-                            drop(sqlx::query("select pg_sleep(0.01)").execute(&pool).await.unwrap())
+                            sqlx::query("select pg_sleep(0.01)").execute(&pool).await.unwrap();
                         }
                     };
-                    sum += rate(CALLERS, ROUND, call).await;
+                    sum += rate(CALLERS, Duration::from_secs(seconds), call).await;
                 }
-                sum / (2 * count) as f64
+                sum / (count + 1) as f64
             };
             let [shared, split] = rounds(
                 3,
@@ -207,7 +208,7 @@ impl Bench {
             )
             .await;
             let work = format!(
-                "10 ms queries a second, {count} workloads peaking in turn on a budget of 24"
+                "10 ms queries a second, {count} workloads peaking in {seconds} s turns, budget 24"
             );
             self.results.ratio(&work, &shared, ("a fixed split", &split), AtLeast(1.8));
         }
@@ -227,7 +228,7 @@ impl Bench {
         let mut last_target = 0.0;
         for flood in FLOODS {
             let mut series: [Series; 4] = Default::default();
-            for _ in 0..5 {
+            for _ in 0..3 {
                 let plain = |size| {
                     PgPoolOptions::new().max_connections(size).min_connections(size).connect(&url)
                 };
@@ -236,10 +237,7 @@ impl Bench {
                 last_target = theirs.0 * 0.4;
                 let (checkout, reporting, bulkhead) = guarded(last_target).await;
                 let ours = bear(checkout, reporting, flood).await;
-                eprintln!(
-                    "{theirs:?} {ours:?} {}",
-                    bulkhead.snapshot().workloads["reporting"].limit
-                );
+
                 bulkhead.close(ROUND).await;
                 series
                     .iter_mut()

@@ -72,7 +72,7 @@ async fn main() {
         eprintln!("{part}");
         match part {
             "point" => bench.point().await,
-            "latency" => bench.point_with_latency().await,
+            "latency" => bench.with_latency().await,
             "lease" => bench.lease().await,
             "transaction" => bench.transaction().await,
             "write" => bench.write().await,

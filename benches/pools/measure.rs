@@ -11,7 +11,7 @@ use std::{
 
 use futures_util::future::{LocalBoxFuture, join_all};
 
-pub const ROUND: Duration = Duration::from_secs(1);
+pub const ROUND: Duration = Duration::from_millis(600);
 
 /// One figure for each round.
 #[derive(Clone, Default)]

@@ -177,11 +177,11 @@ impl Bench {
         let read_all = move || readers.iter().for_each(|(_, read)| read());
         let [read, unread] = rounds(
             ROUNDS,
-            [&|| beside(load(), ms(500), read_all.clone()).boxed_local(), &|| load()],
+            [&|| beside(load(), ms(600), read_all.clone()).boxed_local(), &|| load()],
         )
         .await;
         self.results.ratio(
-            "point queries while all three are read twice a second",
+            "point queries while all three are read every 0.6 s",
             &read,
             ("no reader", &unread),
             Target::None,

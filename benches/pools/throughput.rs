@@ -52,10 +52,37 @@ pub(crate) use calls;
 
 /// The same work on a bulkhead and on a default `PgPool`.
 macro_rules! duel {
-    ($url:expr, $pool:ident => $body:expr) => {{
+    ($url:expr, $rounds:expr, $pool:ident => $body:expr) => {{
         let (ours, theirs) = pair($url).await;
-        rounds(ROUNDS, [calls!(ours => { let $pool = &ours; $body }), calls!(theirs => { let $pool = &theirs; $body })]).await
+        rounds($rounds, [calls!(ours => { let $pool = &ours; $body }), calls!(theirs => { let $pool = &theirs; $body })]).await
     }};
+}
+
+/// A contender with no pool at all: one caller on each connection.
+macro_rules! on_bare {
+    ($all:ident, $connection:ident => $body:expr) => {
+        &|| {
+            let all = $all.clone();
+            let call = move |caller: usize| {
+                let all = all.clone();
+                async move {
+                    let $connection = &mut *all[caller].try_lock().unwrap();
+                    $body
+                }
+            };
+            rate(SIZE as usize, ROUND, call).boxed_local()
+        }
+    };
+}
+
+async fn bare(url: &str) -> Arc<[Mutex<PgConnection>]> {
+    let connections = try_join_all((0..SIZE).map(|_| PgConnection::connect(url))).await.unwrap();
+    connections.into_iter().map(Mutex::new).collect()
+}
+
+async fn in_transaction(mut transaction: sqlx::PgTransaction<'_>) {
+    point(&mut *transaction).await;
+    transaction.commit().await.unwrap();
 }
 
 async fn pair(url: &str) -> (Pool, PgPool) {
@@ -78,8 +105,7 @@ impl Bench {
             deadpool_postgres::Pool::builder(manager).max_size(SIZE as usize).build().unwrap();
         let manager = PostgresConnectionManager::new(url.parse().unwrap(), NoTls);
         let bb8 = bb8::Pool::builder().max_size(SIZE).build(manager).await.unwrap();
-        let bare = try_join_all((0..SIZE).map(|_| PgConnection::connect(url))).await.unwrap();
-        let bare: Arc<[_]> = bare.into_iter().map(Mutex::new).collect();
+        let bare = bare(url).await;
 
         let [ours, default, untested, deadpool, bb8, bare] = rounds(ROUNDS, [
             calls!(ours => point(&ours).await),
@@ -94,14 +120,7 @@ impl Bench {
                 let row = bb8.get().await.unwrap().query_one(POINT, &[&id()]).await.unwrap();
                 assert_eq!(row.get::<_, &str>(0).len(), 32);
             }),
-            &|| {
-                let bare = bare.clone();
-                let call = move |caller: usize| {
-                    let bare = bare.clone();
-                    async move { point(&mut *bare[caller].try_lock().unwrap()).await }
-                };
-                rate(SIZE as usize, ROUND, call).boxed_local()
-            },
+            on_bare!(bare, connection => point(connection).await),
         ])
         .await;
         for (peer, target) in [
@@ -119,31 +138,71 @@ impl Bench {
         self.results.ratio(work, &ours, (DEFAULT, &theirs), target);
     }
 
-    pub async fn point_with_latency(&mut self) {
+    pub async fn with_latency(&mut self) {
         let proxy = Proxy::to(self.db.port);
         proxy.delay_round_trips(ms(1));
-        let series = duel!(&self.db.url_via(proxy.port), pool => point(pool).await);
-        self.against_default("the same with 1 ms added to each round trip", series, AtLeast(2.8));
+        let url = self.db.url_via(proxy.port);
+        let series = duel!(&url, 5, pool => point(pool).await);
+        self.against_default(
+            "point queries a second, 1 ms added to each round trip",
+            series,
+            AtLeast(2.8),
+        );
+        let series = duel!(&url, 3, pool => point(&mut *pool.acquire().await.unwrap()).await);
+        self.against_default("leases a second, 1 ms added", series, Target::None);
+        let series = duel!(&url, 3, pool => in_transaction(pool.begin().await.unwrap()).await);
+        self.against_default("transactions a second, 1 ms added", series, Target::None);
+    }
+
+    /// The third series is the limit: the same round trips on bare connections.
+    fn with_limit(&mut self, work: &str, [ours, theirs, limit]: [Series; 3], target: f64) {
+        self.results.ratio(work, &ours, (DEFAULT, &theirs), AtLeast(target));
+        self.results.ratio(
+            "its limit: the same round trips with no pool",
+            &limit,
+            (DEFAULT, &theirs),
+            Target::None,
+        );
     }
 
     pub async fn lease(&mut self) {
-        let series = duel!(&self.db.url, pool => point(&mut *pool.acquire().await.unwrap()).await);
-        self.against_default("`acquire` and one query, a second", series, AtLeast(1.25));
+        let ((ours, theirs), bare) = (pair(&self.db.url).await, bare(&self.db.url).await);
+        let series = rounds(
+            ROUNDS,
+            [
+                calls!(ours => point(&mut *ours.acquire().await.unwrap()).await),
+                calls!(theirs => point(&mut *theirs.acquire().await.unwrap()).await),
+                on_bare!(bare, connection => {
+                    point(&mut *connection).await;
+                    sqlx::raw_sql("BEGIN; ROLLBACK").execute(connection).await.unwrap();
+                }),
+            ],
+        )
+        .await;
+        self.with_limit("leases a second: `acquire`, one query", series, 1.25);
     }
 
     pub async fn transaction(&mut self) {
-        let series = duel!(&self.db.url, pool => {
-            let mut transaction = pool.begin().await.unwrap();
-            point(&mut *transaction).await;
-            transaction.commit().await.unwrap();
-        });
-        self.against_default("`begin`, query and commit, a second", series, AtLeast(1.15));
+        let ((ours, theirs), bare) = (pair(&self.db.url).await, bare(&self.db.url).await);
+        let series = rounds(
+            ROUNDS,
+            [
+                calls!(ours => in_transaction(ours.begin().await.unwrap()).await),
+                calls!(theirs => in_transaction(theirs.begin().await.unwrap()).await),
+                on_bare!(bare, connection => {
+                    in_transaction(connection.begin().await.unwrap()).await;
+                    connection.ping().await.unwrap();
+                }),
+            ],
+        )
+        .await;
+        self.with_limit("transactions a second: `begin`, query, commit", series, 1.15);
     }
 
     pub async fn write(&mut self) {
         const WRITE: &str =
             "/* a note */ with one as (select $1::int4 as n) insert into t table one";
-        let series = duel!(&self.db.url, pool => drop(sqlx::query(WRITE).bind(id()).execute(pool).await.unwrap()));
+        let series = duel!(&self.db.url, 5, pool => { sqlx::query(WRITE).bind(id()).execute(pool).await.unwrap(); });
         self.db.run("truncate t").await;
         self.against_default(
             "one-shot writes a second, behind a comment and `WITH`",
@@ -162,7 +221,7 @@ impl Bench {
         }
         let (ours, theirs) = pair(&self.db.url).await;
         let series = rounds(
-            2 * ROUNDS + 1,
+            ROUNDS,
             [&|| rows_a_second(&ours).boxed_local(), &|| rows_a_second(&theirs).boxed_local()],
         )
         .await;
@@ -177,7 +236,7 @@ impl Bench {
         let on: Arc<[_]> = (0..100).map(|tenant| on.for_tenant(tenant.to_string())).collect();
         let (off, _) = pair(&self.db.url).await;
         let [on, off] = rounds(
-            2 * ROUNDS + 1,
+            ROUNDS,
             [
                 calls!(on => point(&on[fastrand::usize(..100)]).await),
                 calls!(off => point(&off).await),

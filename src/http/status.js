@@ -62,7 +62,7 @@ function facts(workload, now) {
   return [
     ["Calls", `${now.callRate.toFixed(0)} a second`],
     ["Queue", `${workload.waiting} of ${workload.max_waiting}`],
-    ["Refused", reasons ? `${now.refusalRate.toFixed(0)} a second; in all ${reasons}` : "none"],
+    ["Refused", reasons ? `${now.refusalRate.toFixed(0)} a second\n${reasons} in all` : "none"],
     ["Cannot connect", workload.connect_error],
     ["Breaker", workload.breaker && words(workload.breaker)],
     ["Guard", workload.guard && words(workload.guard)],

@@ -84,10 +84,13 @@ impl Pool {
         statement: Result<Statement>,
         run: Run<T>,
     ) -> BoxFuture<'e, Result<T>> {
-        let pool = self.clone();
+        // Out here, or the future would have room for both the result and the statement.
+        let (pool, statement) = match statement {
+            Ok(statement) => (self.clone(), statement),
+            Err(error) => return Box::pin(std::future::ready(Err(error))),
+        };
         Box::pin(async move {
-            let statement = statement?;
-            let mut slot = pool.slot(None, false).await?;
+            let mut slot = pool.slot(&pool.call(None), false).await?;
             let leaves_clean = slot.start(&statement);
             let (connection, backend) = slot.connection().split();
             let result = unless_silent(backend, run(connection, statement)).await.flatten();
@@ -101,7 +104,7 @@ impl Pool {
         &self,
         ask: impl FnOnce(&mut PgConnection) -> BoxFuture<'_, Result<T>>,
     ) -> Result<T> {
-        let mut slot = self.slot(None, false).await?;
+        let mut slot = self.slot(&self.call(None), false).await?;
         slot.set(State::Busy(Work::Unknown));
         let (connection, backend) = slot.connection().split();
         let result = unless_silent(backend, ask(connection)).await.flatten();
@@ -116,7 +119,7 @@ impl Pool {
         let pool = self.clone();
         Box::pin(async_stream::try_stream! {
             let statement = statement?;
-            let mut slot = pool.slot(None, false).await?;
+            let mut slot = pool.slot(&pool.call(None), false).await?;
             let leaves_clean = slot.start(&statement);
             let held = slot.held();
             let (connection, backend) = held.connection.as_mut().expect("a lent slot has a connection").split();

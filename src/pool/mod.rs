@@ -71,7 +71,7 @@ impl Pool {
     #[track_caller]
     pub fn acquire(&self) -> impl Future<Output = sqlx::Result<Lease>> + Send + use<> {
         let (pool, caller) = (self.clone(), Location::caller());
-        async move { pool.slot(Some(caller), false).await.map(Lease::new) }
+        async move { pool.slot(&pool.call(Some(caller)), false).await.map(Lease::new) }
     }
 
     /// Borrows a connection if one is ready now.
@@ -162,7 +162,8 @@ impl<'a> Acquire<'a> for &'_ Pool {
     fn begin(self) -> BoxFuture<'a, sqlx::Result<Transaction<'a, Postgres>>> {
         let begin = Pool::begin(self);
         Box::pin(async move {
-            begin.await.map(|transaction| -> Transaction<'a, Postgres> { transaction })
+            let transaction: Transaction<'a, Postgres> = begin.await?;
+            Ok(transaction)
         })
     }
 }

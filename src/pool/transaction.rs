@@ -19,7 +19,7 @@ impl Pool {
     ) -> sqlx::Result<Transaction<'static, Postgres>> {
         let call = self.call(Some(caller));
         loop {
-            let slot = self.slot_for(&call, statement.is_none()).await?;
+            let slot = self.slot(&call, statement.is_none()).await?;
             let unproven = slot.peek().unproven;
             match slot.begin(statement.clone()).await {
                 // Our own BEGIN read the last caller's reply, and that connection will be closed.

@@ -35,11 +35,7 @@ impl Drop for Place<'_> {
 
 impl Pool {
     /// `to_begin` says that the slot is for a plain BEGIN.
-    pub(super) async fn slot(&self, caller: Option<Caller>, to_begin: bool) -> sqlx::Result<Slot> {
-        self.slot_for(&self.call(caller), to_begin).await
-    }
-
-    pub(super) async fn slot_for(&self, call: &Call, to_begin: bool) -> sqlx::Result<Slot> {
+    pub(super) async fn slot(&self, call: &Call, to_begin: bool) -> sqlx::Result<Slot> {
         // An answer at once never yields, so a caller's retry loop would starve the holders.
         consume_budget().await;
         let mut now = call.arrived;

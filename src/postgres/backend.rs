@@ -12,6 +12,7 @@ use super::{
     Cause,
     control::{Control, Question},
     session::{Identity, Server},
+    silence::Bell,
 };
 
 /// How long a slot is kept for a backend that the server cannot be asked about.
@@ -62,6 +63,7 @@ pub(crate) struct Backend {
     pub(super) workload: Arc<str>,
     pub(super) read_only: bool,
     pub(super) cancel_after: Option<Duration>,
+    pub(super) bell: Bell,
 }
 
 pub(super) enum Sight {

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use parking_lot::Mutex;
 use sqlx::{
     Connection, PgConnection, Postgres, Row,
@@ -39,7 +39,7 @@ pub(crate) struct Controls {
 pub(super) struct Control {
     pub session: Session,
     pub tasks: Arc<Tasks>,
-    /// Those that it answers for, to end them when the bulkhead closes.
+    /// Those that it answers for.
     pub backends: Mutex<Vec<Weak<Backend>>>,
     /// Reclaims that have begun since the last tick. Most are over by the next.
     pub reclaims: Mutex<Vec<Weak<Unfinished>>>,
@@ -93,11 +93,21 @@ impl Controls {
         }
     }
 
+    fn backends(&self) -> Vec<Arc<Backend>> {
+        let all = self.live().into_iter().flat_map(|control| control.backends.lock().clone());
+        all.filter_map(|backend| backend.upgrade()).collect()
+    }
+
+    /// Lets the calls that are taking long start to watch for silence.
+    pub fn ring(&self) {
+        self.backends().iter().for_each(|backend| backend.bell.ring());
+    }
+
     /// Terminates every backend that is left, and waits until they are gone.
     pub async fn end_backends(&self) {
-        let backends: Vec<_> =
-            self.live().iter().flat_map(|control| control.backends.lock().clone()).collect();
-        join_all(backends.iter().filter_map(Weak::upgrade).map(|backend| async move {
+        // No later ring will come for a call on a silent socket.
+        (0..2).for_each(|_| self.ring());
+        join_all(self.backends().into_iter().map(|backend| async move {
             let _ = backend.terminate().await;
             backend.see_off().await;
         }))
@@ -165,12 +175,13 @@ impl Control {
         Ok(row.map_or(Ok(false), |row| row.try_get(0))?)
     }
 
-    async fn on_keeper<T: Send + 'static>(
+    /// Not an `async fn`, which would carry the whole of `work` inside each caller's future.
+    fn on_keeper<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T, Cause>> + Send + 'static,
-    ) -> Result<T, Cause> {
+    ) -> impl Future<Output = Result<T, Cause>> {
         let stopped = |_| Err(Arc::new(timed_out("the control connection has stopped")));
-        self.tasks.on_keeper(work).await.unwrap_or_else(stopped)
+        self.tasks.on_keeper(work).map(move |joined| joined.unwrap_or_else(stopped))
     }
 }
 

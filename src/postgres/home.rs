@@ -5,7 +5,6 @@
 
 use std::{
     io::ErrorKind,
-    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -117,7 +116,8 @@ impl Home {
 
     /// Waits out the transaction. Also says whether it began and ended in the ordinary way.
     pub async fn wait(&mut self, away: Away, backend: &Backend) -> (Reclaimed, bool) {
-        let mut back = pin!(self.pool.acquire());
+        // Boxed, since it holds the whole of a connect and this future is moved about.
+        let mut back = Box::pin(self.pool.acquire());
         // The hook never runs if the transaction is dropped on a plain thread or a dying runtime.
         let mut report = tokio::select! {
             biased;

@@ -14,6 +14,7 @@ use super::{
     control::Control,
     errors::fault,
     session::{Identity, Session, within},
+    silence::Bell,
 };
 use crate::{Config, ConnectionMeta, WorkloadConfig, admission::Fault, config::Hooks};
 
@@ -155,6 +156,7 @@ impl Profile {
             workload: self.workload.clone(),
             read_only: self.spec.read_only,
             cancel_after: self.spec.cancel_after,
+            bell: Bell::default(),
         }
         .register();
         if let Some(hook) = &self.spec.hooks.after_connect {

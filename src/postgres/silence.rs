@@ -3,7 +3,7 @@
 use std::{
     future::poll_fn,
     pin::{Pin, pin},
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     task::Poll,
     time::{Duration, Instant},
 };
@@ -12,6 +12,7 @@ use futures_util::{
     StreamExt,
     future::{Either, select},
     stream::FuturesUnordered,
+    task::AtomicWaker,
 };
 use tokio::time::sleep;
 
@@ -27,21 +28,35 @@ const STALLED_FOR: Duration = Duration::from_secs(2);
 /// Longer, since a server that is only swamped also fails to answer.
 const UNREACHABLE_FOR: Duration = Duration::from_secs(8);
 
+/// Lets a call notice that it is slow, at less cost than a timer for each.
+#[derive(Default)]
+pub(super) struct Bell {
+    rings: AtomicU32,
+    waiting: AtomicWaker,
+}
+
+impl Bell {
+    pub fn ring(&self) {
+        self.rings.fetch_add(1, Relaxed);
+        self.waiting.wake();
+    }
+}
+
 /// Runs I/O on a backend's connection for as long as it takes, and fails it only if the socket is
 /// quiet while that backend is gone, waiting for us, or out of reach.
 pub(crate) async fn unless_silent<T>(
     backend: &Backend,
     mut io: impl Future<Output = T> + Unpin,
 ) -> sqlx::Result<T> {
-    let mut timer = pin!(None);
+    let Bell { rings, waiting } = &backend.bell;
+    let began = rings.load(Relaxed);
     let prompt = poll_fn(|cx| {
         if let Poll::Ready(done) = Pin::new(&mut io).poll(cx) {
             return Poll::Ready(Some(done));
         }
-        if timer.is_none() {
-            timer.set(Some(sleep(ASK_EVERY)));
-        }
-        timer.as_mut().as_pin_mut().map_or(Poll::Pending, |timer| timer.poll(cx).map(|()| None))
+        waiting.register(cx.waker());
+        // The first ring may come at any moment, so it takes two to show a wait.
+        if rings.load(Relaxed).wrapping_sub(began) < 2 { Poll::Pending } else { Poll::Ready(None) }
     });
     match prompt.await {
         Some(done) => Ok(done),

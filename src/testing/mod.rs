@@ -18,7 +18,10 @@ use std::{
     fs::{self, File},
     io::{self, Read},
     net::{Ipv4Addr, TcpListener},
-    os::unix::{fs::chown, process::CommandExt},
+    os::unix::{
+        fs::{PermissionsExt, chown},
+        process::CommandExt,
+    },
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     time::{Duration, Instant},
@@ -82,11 +85,17 @@ impl Postgres {
         File::open("/dev/urandom")?.read_exact(&mut random)?;
         let password = format!("{:032x}", u128::from_ne_bytes(random));
 
-        let mut folder = tempfile::Builder::new();
-        let folder = folder
+        // Root's own temporary folder may be closed to `nobody`.
+        let is_open = |path: &PathBuf| {
+            path.metadata().is_ok_and(|meta| meta.permissions().mode() & 0o003 == 0o003)
+        };
+        let parent = Some(std::env::temp_dir())
+            .filter(|path| user.is_none() || is_open(path))
+            .unwrap_or("/tmp".into());
+        let folder = tempfile::Builder::new()
             .prefix("bulkhead-postgres-")
-            .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
-            .tempdir()?;
+            .permissions(fs::Permissions::from_mode(0o700))
+            .tempdir_in(parent)?;
         fs::write(folder.path().join("password"), &password)?;
         let mut janitor = command(Path::new("/bin/sh"), folder.path(), user.as_ref())?;
         if let Some(user) = &user {

@@ -111,7 +111,10 @@ async fn a_dropped_copy_never_reaches_the_next_caller() {
                 let _ = match ending {
                     "rollback" => transaction.rollback().await,
                     "commit" => transaction.commit().await,
-                    _ => Ok(drop(transaction)),
+                    _ => {
+                        drop(transaction);
+                        Ok(())
+                    }
                 };
                 assert_clean(&db, &pool, next, &format!("{how}, {ending}")).await;
             }

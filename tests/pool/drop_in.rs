@@ -198,7 +198,10 @@ async fn a_clean_one_shot_costs_one_round_trip() {
         );
     }
     let by_macro = async || {
-        drop(sqlx::query!(r#"select $1::int4 + 1 as "n!""#, 1).fetch_one(&pool).await.unwrap())
+        assert_eq!(
+            sqlx::query!(r#"select $1::int4 + 1 as "n!""#, 1).fetch_one(&pool).await.unwrap().n,
+            2
+        )
     };
     assert_eq!(round_trips(&proxy, &pool, by_macro).await, 1);
     assert_eq!(round_trips(&proxy, &pool, async || by_executor(&pool).await).await, 1);

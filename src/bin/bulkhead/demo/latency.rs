@@ -68,7 +68,7 @@ pub async fn perform(stage: &Stage) -> Result<Results> {
         if pooling == Pooling::Separate {
             // No fixed target would suit every machine.
             let p99_ms = rows.get(Phase::Flood, pooling, Workload::Checkout).p99_ms;
-            target = Some(Duration::from_secs_f64((p99_ms * 0.4).max(1.0) / 1000.0));
+            target = Some(Duration::from_secs_f64((p99_ms / 3.0).max(1.0) / 1000.0));
         }
     }
 

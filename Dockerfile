@@ -1,0 +1,10 @@
+FROM rust:1-bookworm AS build
+WORKDIR /src
+COPY . .
+RUN cargo build --release --locked --bin bulkhead
+
+FROM debian:bookworm-slim
+COPY --from=build /src/target/release/bulkhead /usr/local/bin/bulkhead
+USER nobody
+EXPOSE 8080
+ENTRYPOINT ["bulkhead"]

@@ -1,0 +1,161 @@
+//! `bulkhead demo`, `check` and `size`.
+
+use futures_util::future::join_all;
+use serde_json::Value;
+use sqlx_bulkhead::{Bulkhead, Config};
+
+use crate::{process::*, support::*};
+
+/// Whether it passes is a matter of time, which a test on a busy machine cannot ask for.
+#[tokio::test]
+async fn the_demo_starves_only_the_shared_pool_and_exits_by_its_verdict() {
+    let (succeeded, json, _) = output(&mut bulkhead(&["--json", "--act", "starvation"])).await;
+    let act = serde_json::from_str::<Value>(&json).unwrap()["starvation"].take();
+    let checkout = |pooling: &str| {
+        let mut rows = act["rows"].as_array().unwrap().iter();
+        let row = rows
+            .find(|row| {
+                row["phase"] == "flood"
+                    && row["workload"] == "checkout"
+                    && row["pooling"] == pooling
+            })
+            .unwrap();
+        ["served", "refused", "failed"].map(|key| row[key].as_u64().unwrap())
+    };
+    assert!(checkout("shared")[1] > 0 && act["shared_starved"] == true);
+    assert_eq!(checkout("bulkhead"), [checkout("shared").iter().sum(), 0, 0]);
+    assert_eq!(act["passed"], succeeded);
+}
+
+#[tokio::test]
+async fn check_reports_what_the_server_says_and_fails_if_the_total_cannot_fit() {
+    let db = Db::new().await;
+    let (_, capped) = db.role("reports", "connection limit 6").await;
+    let config = file(&format!(
+        "url = '{}'\nworkloads.a = {{ max_size = 20, statement_timeout = '120s' }}\nworkloads.b = {{ max_size = 4, url = '{capped}' }}",
+        db.url
+    ));
+    let check = async |replicas| {
+        output(bulkhead(&["check", "--replicas", replicas, "--config"]).arg(config.path())).await
+    };
+    let (fits, report, _) = check("10").await;
+    assert!(
+        fits && report.contains("statement_timeout = 2min") && !report.contains("hunter2"),
+        "{report}"
+    );
+    assert_eq!(report.matches("warning: no statement timeout").count(), 1);
+    assert!(report.contains("allows 597 connections, and up to 216 are needed: fits"), "{report}");
+    assert!(
+        report.contains("allows 6 connections, and up to 40 are needed: a fleet cap"),
+        "{report}"
+    );
+    let (fits, report, _) = check("30").await;
+    assert!(!fits && report.contains("up to 636 are needed: DOES NOT FIT"), "{report}");
+}
+
+#[tokio::test]
+async fn the_environment_overrides_the_file_and_a_typo_there_is_named() {
+    let db = Db::new().await;
+    let config = file("workloads.checkout.max_size = 2");
+    for (name, value, succeeds, expected) in [
+        ("BULKHEAD__WORKLOADS__CHECKOUT__MAX_SIZE", "7", true, "checkout: up to 7 connections"),
+        ("BULKHEAD__WORKLOADS__CHECKOUT__SETTINGS__WORK_MEM", "9MB", true, "work_mem = 9MB"),
+        (
+            "BULKHEAD__WORKLOADS__CHEKOUT__MAX_SIZE",
+            "7",
+            false,
+            "CHEKOUT__MAX_SIZE: the file has no workload `chekout`; did you mean `checkout`?",
+        ),
+        (
+            "BULKHEAD__WORKLOADS__CHECKOUT__MAXSIZE",
+            "7",
+            false,
+            "CHECKOUT__MAXSIZE: unknown key; did you mean `max_size`?",
+        ),
+        ("BULKHEAD__WORKLOADS__CHECKOUT_MAX_SIZE", "7", false, "no workload `checkout_max_size`"),
+        ("BULKHEAD_WORKLOADS_CHECKOUT_MAX_SIZE", "7", false, "two underscores"),
+        ("BULKHEAD__WORKLOAD__CHECKOUT__MAX_SIZE", "7", false, "did you mean `workloads`?"),
+        (
+            "BULKHEAD__WORKLOADS__CHECKOUT__LOCK_TIMEOUT",
+            "5",
+            false,
+            "LOCK_TIMEOUT: `5` has no unit",
+        ),
+        ("DATABASE_URL", "localhost/shop", false, "DATABASE_URL: not a Postgres URL"),
+    ] {
+        let mut check = bulkhead(&["check", "--config"]);
+        let (succeeded, out, error) =
+            output(check.arg(config.path()).env("DATABASE_URL", &db.url).env(name, value)).await;
+        assert!(
+            succeeded == succeeds && format!("{out}{error}").contains(expected),
+            "{name}: {out}{error}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn the_advised_size_loads_and_carries_that_load() {
+    let (_, toml, _) = output(&mut bulkhead(&["size", "--rps", "200", "--latency", "50ms"])).await;
+    assert_eq!(
+        toml,
+        "[workloads.app]\n# 200 calls/s x 50 ms = 10 in flight\n# 10 x 1.5 headroom = 15\nmax_size = 15\n"
+    );
+    let (_, cut, _) =
+        output(&mut bulkhead(&["size", "--rps", "200", "--latency", "50ms", "--budget", "6"]))
+            .await;
+    assert!(cut.contains("too few for this load") && cut.ends_with("max_size = 6\n"));
+
+    // Three seconds of it, with room to queue for a third of one.
+    let db = Db::new().await;
+    for (toml, is_enough) in [(toml, true), (cut, false)] {
+        let pool = Bulkhead::connect(config(&db.url, &format!("{toml}max_waiting = 66")))
+            .await
+            .unwrap()
+            .pool("app")
+            .unwrap();
+        let (mut rng, mut calls) = (fastrand::Rng::with_seed(1), Vec::new());
+        for _ in 0..600 {
+            let pool = pool.clone();
+            calls.push(tokio::spawn(async move { run(&pool, "select pg_sleep(0.05)").await }));
+            tokio::time::sleep(std::time::Duration::from_secs_f64(-(1.0 - rng.f64()).ln() * 0.004))
+                .await;
+        }
+        assert_eq!(join_all(calls).await.into_iter().all(|call| call.unwrap().is_ok()), is_enough);
+    }
+}
+
+#[tokio::test]
+async fn sizing_a_running_instance_does_not_grow_a_flooded_workload() {
+    let shop = Shop::on(&Db::new().await.url, None).await;
+    shop.press("start").await;
+    until("it is flooded", async || {
+        shop.workload("reporting").await["rejections"]["timed_out"].is_number()
+    })
+    .await;
+    let (_, toml, error) =
+        output(bulkhead(&["size", "--from", &shop.url, "--over", "1s"]).env("NO_PROXY", "*")).await;
+    let parts: Vec<_> = toml.trim().split("\n\n").collect();
+    assert!(
+        parts[0].contains("in flight") && parts[0].ends_with("critical = true"),
+        "{toml}{error}"
+    );
+    assert!(parts[2].contains("# flooded") && parts[2].ends_with("max_size = 4"), "{toml}");
+    Config::from_toml(&toml).unwrap();
+}
+
+/// `cargo test` builds the examples, unless it is told to run only some target.
+#[tokio::test]
+async fn the_examples_run() {
+    let db = Db::new().await;
+    let examples = std::path::Path::new(env!("CARGO_BIN_EXE_bulkhead")).with_file_name("examples");
+    for (name, expected) in [
+        ("quick_start", "after 2min"),
+        ("fallback", "best sellers"),
+        ("tenants", "globex"),
+        ("real_pg_pool", "heard: send"),
+    ] {
+        let (succeeded, out, error) =
+            output(program(examples.join(name)).env("DATABASE_URL", &db.url)).await;
+        assert!(succeeded && out.contains(expected), "{name}: {out}{error}");
+    }
+}

@@ -1,0 +1,9 @@
+//! The `bulkhead` binary, as its users run it.
+
+mod browser;
+mod commands;
+mod deploy;
+mod process;
+mod serve;
+#[path = "../support/mod.rs"]
+mod support;

@@ -1,0 +1,113 @@
+//! Running the binary, and talking to it.
+
+use std::{
+    ffi::OsStr,
+    process::{ExitStatus, Stdio},
+};
+
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
+use serde_json::Value;
+use tempfile::NamedTempFile;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::{Child, Command},
+};
+
+use crate::support::soon;
+
+pub fn bulkhead(args: &[&str]) -> Command {
+    let mut command = program(env!("CARGO_BIN_EXE_bulkhead"));
+    command.args(args).env_remove("DATABASE_URL").env_remove("BULKHEAD_DEMO_DATABASE_URL");
+    command
+}
+
+pub fn program(name: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(name);
+    command.kill_on_drop(true);
+    command
+}
+
+/// Whether it succeeded, and what it printed on each stream.
+pub async fn output(command: &mut Command) -> (bool, String, String) {
+    let output = command
+        .output()
+        .await
+        .unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.as_std().get_program()));
+    (
+        output.status.success(),
+        String::from_utf8(output.stdout).unwrap(),
+        String::from_utf8(output.stderr).unwrap(),
+    )
+}
+
+pub fn file(text: &str) -> NamedTempFile {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    file
+}
+
+pub fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+pub fn client() -> reqwest::Client {
+    #[allow(deprecated, reason = "as in the binary")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
+}
+
+pub fn signal(process: &Child, signal: Signal) {
+    kill(Pid::from_raw(process.id().unwrap().cast_signed()), signal).unwrap();
+}
+
+/// A running `bulkhead serve`.
+pub struct Shop {
+    pub url: String,
+    pub process: Child,
+    pub client: reqwest::Client,
+}
+
+impl Shop {
+    pub async fn on(database_url: &str, config: Option<&NamedTempFile>) -> Self {
+        let mut command =
+            bulkhead(&["serve", "--listen", "127.0.0.1:0", "--database-url", database_url]);
+        if let Some(config) = config {
+            command.arg("--config").arg(config.path());
+        }
+        Self::start(&mut command).await
+    }
+
+    pub async fn start(command: &mut Command) -> Self {
+        let mut process = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let line =
+            soon(BufReader::new(process.stdout.take().unwrap()).lines().next_line()).await.unwrap();
+        let url = line.expect("it exited").strip_prefix("Listening on ").unwrap().to_owned();
+        Self { url, process, client: client() }
+    }
+
+    pub async fn get(&self, path: &str) -> reqwest::Response {
+        self.client.get(format!("{}{path}", self.url)).send().await.unwrap()
+    }
+
+    pub async fn json(&self, path: &str) -> Value {
+        self.get(path).await.json().await.unwrap()
+    }
+
+    pub async fn workload(&self, name: &str) -> Value {
+        self.json("/health").await["workloads"][name].take()
+    }
+
+    /// Presses one of the page's buttons, as the page would.
+    pub async fn press(&self, button: &str) {
+        let press =
+            self.client.post(format!("{}/demo/{button}", self.url)).header("origin", &self.url);
+        press.send().await.unwrap().error_for_status().unwrap();
+    }
+
+    pub async fn exit(&mut self) -> ExitStatus {
+        soon(self.process.wait()).await.unwrap()
+    }
+}
