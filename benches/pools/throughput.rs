@@ -174,7 +174,7 @@ impl Bench {
                 calls!(theirs => point(&mut *theirs.acquire().await.unwrap()).await),
                 on_bare!(bare, connection => {
                     point(&mut *connection).await;
-                    sqlx::raw_sql("BEGIN; ROLLBACK").execute(connection).await.unwrap();
+                    sqlx::raw_sql("SELECT 4294967296 WHERE now() = statement_timestamp()").execute(connection).await.unwrap();
                 }),
             ],
         )
@@ -191,7 +191,8 @@ impl Bench {
                 calls!(theirs => in_transaction(theirs.begin().await.unwrap()).await),
                 on_bare!(bare, connection => {
                     in_transaction(connection.begin().await.unwrap()).await;
-                    connection.ping().await.unwrap();
+                    sqlx::query("SELECT $1").bind(1_i64).execute(&mut *connection).await.unwrap();
+                connection.ping().await.unwrap();
                 }),
             ],
         )

@@ -307,10 +307,6 @@ impl<C: Stock> Ledger<C> {
         self.accounts.iter().all(|account| account.open() == 0)
     }
 
-    pub fn has_waiters(&self, id: WorkloadId) -> bool {
-        self.accounts[id.0].queue.in_line() > 0
-    }
-
     pub fn budget(&self) -> Option<usize> {
         self.budget.as_ref().map(|budget| budget.total)
     }

@@ -90,7 +90,7 @@ impl Pool {
             Err(error) => return Box::pin(std::future::ready(Err(error))),
         };
         Box::pin(async move {
-            let mut slot = pool.slot(&pool.call(None), false).await?;
+            let mut slot = pool.slot(&pool.call(None)).await?;
             let leaves_clean = slot.start(&statement);
             let (connection, backend) = slot.connection().split();
             let result = unless_silent(backend, run(connection, statement)).await.flatten();
@@ -104,7 +104,7 @@ impl Pool {
         &self,
         ask: impl FnOnce(&mut PgConnection) -> BoxFuture<'_, Result<T>>,
     ) -> Result<T> {
-        let mut slot = self.slot(&self.call(None), false).await?;
+        let mut slot = self.slot(&self.call(None)).await?;
         slot.set(State::Busy(Work::Unknown));
         let (connection, backend) = slot.connection().split();
         let result = unless_silent(backend, ask(connection)).await.flatten();
@@ -119,7 +119,7 @@ impl Pool {
         let pool = self.clone();
         Box::pin(async_stream::try_stream! {
             let statement = statement?;
-            let mut slot = pool.slot(&pool.call(None), false).await?;
+            let mut slot = pool.slot(&pool.call(None)).await?;
             let leaves_clean = slot.start(&statement);
             let held = slot.held();
             let (connection, backend) = held.connection.as_mut().expect("a lent slot has a connection").split();

@@ -71,7 +71,7 @@ impl Pool {
     #[track_caller]
     pub fn acquire(&self) -> impl Future<Output = sqlx::Result<Lease>> + Send + use<> {
         let (pool, caller) = (self.clone(), Location::caller());
-        async move { pool.slot(&pool.call(Some(caller)), false).await.map(Lease::new) }
+        async move { pool.slot(&pool.call(Some(caller))).await.map(Lease::new) }
     }
 
     /// Borrows a connection if one is ready now.

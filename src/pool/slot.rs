@@ -107,27 +107,27 @@ impl Held {
     }
 
     /// Not an `async fn`: it must count as dirty even if the future is never polled.
-    pub fn reclaim(mut self) -> impl Future<Output = ()> {
+    fn reclaim(mut self) -> impl Future<Output = ()> {
         let state = std::mem::replace(&mut self.state, State::Unfit(Retirement::Dirty));
         async move {
-            let mut fit = Ok(());
-            if let State::Busy(work) = state {
-                let reclaimed = self.connection().reclaim(work).await;
-                fit = self.note(&reclaimed);
-            }
-            if fit.is_ok() && !self.close && self.connection().has_release_hook() {
-                fit = Box::pin(self.connection().run_release_hook()).await;
-            }
-            self.state = fit.map_or_else(State::Unfit, |()| State::Clean);
-            drop(self);
+            let reclaimed = match state {
+                State::Busy(work) => Some(self.connection().reclaim(work).await),
+                _ => None,
+            };
+            self.finish(reclaimed).await;
         }
     }
 
-    pub fn note(&mut self, reclaimed: &Reclaimed) -> Result<(), Retirement> {
-        if reclaimed.troubled && !self.satisfied && self.outcome == Outcome::Fine {
+    /// Takes the verdict of a reclaim, if one was needed, and runs `after_release`.
+    pub async fn finish(&mut self, reclaimed: Option<Reclaimed>) {
+        let (mut fit, troubled) = reclaimed.map_or((Ok(()), false), |it| (it.fit, it.troubled));
+        if troubled && !self.satisfied && self.outcome == Outcome::Fine {
             self.outcome = Outcome::Failed;
         }
-        reclaimed.fit
+        if fit.is_ok() && !self.close && self.connection().has_release_hook() {
+            fit = Box::pin(self.connection().run_release_hook()).await;
+        }
+        self.state = fit.map_or_else(State::Unfit, |()| State::Clean);
     }
 }
 

@@ -1,6 +1,6 @@
 //! From a call to a slot with a ready connection, under one deadline.
 
-use std::{future::poll_fn, pin::pin, task::Poll, time::Instant};
+use std::{future::poll_fn, pin::pin, sync::Arc, task::Poll, time::Instant};
 
 use tokio::{
     task::coop::consume_budget,
@@ -16,7 +16,6 @@ use crate::{
     core::Core,
     postgres::{Cause, Work},
 };
-use std::sync::Arc;
 
 /// A place in the queue, given up if the caller leaves.
 struct Place<'a> {
@@ -34,16 +33,13 @@ impl Drop for Place<'_> {
 }
 
 impl Pool {
-    /// `to_begin` says that the slot is for a plain BEGIN.
-    pub(super) async fn slot(&self, call: &Call, to_begin: bool) -> sqlx::Result<Slot> {
+    pub(super) async fn slot(&self, call: &Call) -> sqlx::Result<Slot> {
         // An answer at once never yields, so a caller's retry loop would starve the holders.
         consume_budget().await;
         let mut now = call.arrived;
         loop {
             let mut slot = self.wait(call, now).await?;
-            if slot.connection().is_ready(to_begin)
-                || Box::pin(self.make_ready(&mut slot, call)).await?
-            {
+            if slot.connection().is_ready() || Box::pin(self.make_ready(&mut slot, call)).await? {
                 slot.lend(call.arrived);
                 return Ok(slot);
             }
@@ -57,11 +53,7 @@ impl Pool {
         let grant =
             core.step_at(call.arrived, |ledger, step| ledger.try_grant(workload.id, &call, step))?;
         let mut slot = Slot::new(core, workload, grant);
-        if slot.peek().unproven {
-            // Left for a waiter who has gone. This has it proven in the background.
-            slot.set(State::Busy(Work::Unknown));
-        }
-        slot.connection().is_ready(false).then(|| {
+        slot.connection().is_ready().then(|| {
             slot.lend(call.arrived);
             slot
         })

@@ -23,6 +23,8 @@ pub(crate) enum Work {
     /// sqlx has something queued behind it: a ROLLBACK, an advisory unlock, or the rest of a
     /// statement that was too large for the socket. The instant is the lease's last use.
     Followed(Instant),
+    /// Nothing, unless sqlx has lost count: it saw its transaction end.
+    Ended,
     Unknown,
 }
 
@@ -130,7 +132,7 @@ impl Unfinished {
                 let ages = self.since.elapsed().as_secs_f64()..=last_used.elapsed().as_secs_f64();
                 !seen.advisory_locks && ages.contains(&seen.seconds)
             }
-            Work::Statement(_) | Work::Unknown => false,
+            Work::Statement(_) | Work::Ended | Work::Unknown => false,
         };
         // BEGIN READ WRITE overrides `read_only`, and its COMMIT must not be lost.
         (self.backend.read_only && !(seen.wrote && may_commit))

@@ -16,7 +16,7 @@ use super::{
 };
 
 /// How long a slot is kept for a backend that the server cannot be asked about.
-const UNSEEN_FOR: Duration = Duration::from_secs(5);
+pub(super) const UNSEEN_FOR: Duration = Duration::from_secs(5);
 /// A backend leaves within this once it hears that its socket is closed.
 const LEAVES_WITHIN: Duration = Duration::from_millis(25);
 

@@ -1,13 +1,16 @@
 //! A real `PgPool` whose connections are set up as a workload's.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 use sqlx::{PgPool, postgres::PgPoolOptions};
 
 use super::{
-    Profile,
-    backend::{Backend, Sight},
+    Cause, Profile,
+    backend::{Backend, Sight, UNSEEN_FOR},
 };
 
 /// Also gives a future that ends once the pool is closed or dropped and its backends are gone.
@@ -37,7 +40,7 @@ pub(crate) async fn carved_pool(
                 let backend = profile.set_up(connection, control).await?;
                 known.lock().push(backend);
                 if known.lock().len() > 2 * size as usize {
-                    forget_gone(&known).await;
+                    let _ = forget_gone(&known).await;
                 }
                 Ok(())
             })
@@ -59,24 +62,25 @@ pub(crate) async fn carved_pool(
     Ok((pool, async move {
         closed.await;
         // Connections that are checked out outlast the event.
-        while forget_gone(&backends).await {
+        let mut seen = Instant::now();
+        while seen.elapsed() < UNSEEN_FOR {
+            match forget_gone(&backends).await {
+                Ok(false) => break,
+                Ok(true) => seen = Instant::now(),
+                Err(_) => {}
+            }
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     }))
 }
 
-/// Says whether any backend was seen to be still there.
-async fn forget_gone(backends: &Mutex<Vec<Arc<Backend>>>) -> bool {
+/// Says whether any backend is still there.
+async fn forget_gone(backends: &Mutex<Vec<Arc<Backend>>>) -> Result<bool, Cause> {
     let known = backends.lock().clone();
-    let mut any_left = false;
     for backend in known {
-        match backend.look(false).await {
-            Ok(Sight::Present(_)) => any_left = true,
-            Ok(Sight::Gone | Sight::Hidden) => {
-                backends.lock().retain(|other| !Arc::ptr_eq(other, &backend))
-            }
-            Err(_) => {}
+        if !matches!(backend.look(false).await?, Sight::Present(_)) {
+            backends.lock().retain(|other| !Arc::ptr_eq(other, &backend));
         }
     }
-    any_left
+    Ok(!backends.lock().is_empty())
 }

@@ -16,7 +16,7 @@ use super::{
     errors::is_broken,
     home::{Away, Home},
     profile::BRIEF_LIFETIME,
-    reclaim::{Reclaimed, prove, reclaim},
+    reclaim::{Reclaimed, reclaim},
     session::within,
     silence::unless_silent,
 };
@@ -33,9 +33,6 @@ pub(crate) struct Connection {
     vitals: Vitals,
     /// Never lent yet. As in sqlx, `before_acquire` skips it.
     pub fresh: bool,
-    /// Back from a transaction, with its replies not yet shown to be in step. A plain BEGIN shows
-    /// that for free: a stale reply says "idle", and sqlx fails it. Anything else needs a probe.
-    pub unproven: bool,
     /// Closed once the runtime that owns the socket has shut down.
     runtime: oneshot::Sender<()>,
     unfinished: Option<Arc<Unfinished>>,
@@ -88,7 +85,7 @@ impl Connection {
             profile,
             vitals,
             fresh: true,
-            unproven: false,
+
             runtime,
             unfinished: None,
             farewell: None,
@@ -116,11 +113,9 @@ impl Connection {
         matches!(timeout(patience, self.home.get_mut().ping()).await, Ok(Ok(())))
     }
 
-    /// Whether it can be lent with no I/O. `to_begin` is for a plain BEGIN.
-    pub fn is_ready(&self, to_begin: bool) -> bool {
-        (to_begin || !self.unproven)
-            && (self.fresh || self.profile.hooks().before_acquire.is_none())
-            && !self.runtime.is_closed()
+    /// Whether it can be lent with no I/O.
+    pub fn is_ready(&self) -> bool {
+        (self.fresh || self.profile.hooks().before_acquire.is_none()) && !self.runtime.is_closed()
     }
 
     /// Does whatever kept it from being [ready](Self::is_ready).
@@ -128,16 +123,8 @@ impl Connection {
         if self.runtime.is_closed() {
             return Err(Retirement::Broken);
         }
-        if self.unproven {
-            prove(self.home.get_mut()).await?;
-            self.unproven = false;
-        }
-        match self.profile.hooks().before_acquire.clone() {
-            Some(hook) => {
-                self.run_hook("before_acquire", hook, self.vitals.idle_since.elapsed()).await
-            }
-            None => Ok(()),
-        }
+        let hook = self.profile.hooks().before_acquire.clone();
+        self.run_hook("before_acquire", hook, self.vitals.idle_since.elapsed()).await
     }
 
     /// Lets go of large buffers. sqlx keeps the last reply's until it reads again.
@@ -155,27 +142,28 @@ impl Connection {
 
     /// Waits out `work`, cancelling it if that is harmless, and proves the connection clean.
     pub async fn reclaim(&mut self, work: Work) -> Reclaimed {
-        let mut reclaimed = reclaim(self.home.get_mut(), &self.backend, work, true).await;
+        let mut reclaimed = reclaim(self.home.get_mut(), &self.backend, work).await;
         self.unfinished = reclaimed.unfinished.take();
-        self.unproven = false;
+
         reclaimed
     }
 
     pub async fn run_release_hook(&mut self) -> Result<(), Retirement> {
-        let Some(hook) = self.profile.hooks().after_release.clone() else { return Ok(()) };
-        self.run_hook("after_release", hook, Duration::ZERO).await?;
-        self.reclaim(Work::Unknown).await.fit
+        let hook = self.profile.hooks().after_release.clone();
+        self.run_hook("after_release", hook, Duration::ZERO).await
     }
 
+    /// A hook can leave a transaction open like any caller, so a reclaim follows it.
     async fn run_hook(
         &mut self,
         name: &str,
-        hook: Test,
+        hook: Option<Test>,
         idle_for: Duration,
     ) -> Result<(), Retirement> {
+        let Some(hook) = hook else { return Ok(()) };
         let meta = self.profile.meta(self.vitals.opened.elapsed(), idle_for);
         match unless_silent(&self.backend, hook(self.home.get_mut(), meta)).await.flatten() {
-            Ok(true) => Ok(()),
+            Ok(true) => self.reclaim(Work::Unknown).await.fit,
             Ok(false) => Err(Retirement::Hook),
             Err(error) => {
                 tracing::warn!(workload = &*self.profile.workload, %error, "{name} failed, so its connection is closed");
@@ -193,13 +181,11 @@ impl Connection {
         (async move { unless_silent(&backend, pin!(begin)).await.flatten() }, away)
     }
 
-    /// Waits until the transaction has ended. Also says whether it ended so plainly that the
-    /// connection may be lent [`unproven`](Self::unproven).
-    pub async fn wait_for_transaction(&mut self, away: Away) -> (Reclaimed, bool) {
-        let (mut reclaimed, ordinary) = self.home.wait(away, &self.backend).await;
+    /// Waits until the transaction has ended and the connection has been reclaimed.
+    pub async fn wait_for_transaction(&mut self, away: Away) -> Reclaimed {
+        let mut reclaimed = self.home.wait(away, &self.backend).await;
         self.unfinished = reclaimed.unfinished.take();
-        let hooks = self.profile.hooks();
-        (reclaimed, ordinary && hooks.before_acquire.is_none() && hooks.after_release.is_none())
+        reclaimed
     }
 
     /// Closes the socket, and waits until the backend is gone.

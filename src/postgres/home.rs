@@ -3,14 +3,7 @@
 //! Only a `PoolConnection` fits in there. So each connection has a private `PgPool` of one as its
 //! home, and stays checked out of it except on its way back from a transaction.
 
-use std::{
-    io::ErrorKind,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::Duration,
-};
+use std::{io::ErrorKind, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
@@ -38,12 +31,9 @@ pub(super) struct Home {
     porch: Arc<Porch>,
 }
 
-/// What the home's `after_release` hook shares with us.
+/// What the home's `after_release` hook needs in order to reclaim, and where it reports.
 #[derive(Default)]
-struct Porch {
-    expected: Mutex<Option<(Arc<Backend>, oneshot::Sender<Reclaimed>)>>,
-    begun: AtomicBool,
-}
+struct Porch(Mutex<Option<(Arc<Backend>, oneshot::Sender<Reclaimed>)>>);
 
 /// A connection that is away in a transaction.
 pub(crate) struct Away(oneshot::Receiver<Reclaimed>);
@@ -104,53 +94,44 @@ impl Home {
         statement: Option<SqlStr>,
     ) -> (impl Future<Output = sqlx::Result<Transaction<'static, Postgres>>> + use<>, Away) {
         let (report, reported) = oneshot::channel();
-        *self.porch.expected.lock() = Some((backend.clone(), report));
-        self.porch.begun.store(false, Ordering::Release);
+        *self.porch.0.lock() = Some((backend.clone(), report));
         let resident = self.resident.take().expect("only a connection that is at home is lent");
-        let porch = self.porch.clone();
-        let begin = Transaction::begin(resident, statement).inspect(move |result| {
-            porch.begun.store(result.is_ok(), Ordering::Release);
-        });
-        (begin, Away(reported))
+        (Transaction::begin(resident, statement), Away(reported))
     }
 
-    /// Waits out the transaction. Also says whether it began and ended in the ordinary way.
-    pub async fn wait(&mut self, away: Away, backend: &Backend) -> (Reclaimed, bool) {
+    /// Waits until the transaction has ended and its connection has been reclaimed.
+    pub async fn wait(&mut self, away: Away, backend: &Backend) -> Reclaimed {
         // Boxed, since it holds the whole of a connect and this future is moved about.
         let mut back = Box::pin(self.pool.acquire());
         // The hook never runs if the transaction is dropped on a plain thread or a dying runtime.
-        let mut report = tokio::select! {
+        let report = tokio::select! {
             biased;
             Ok(report) = away.0 => report,
             resident = &mut back => {
                 self.resident = resident.ok();
-                return (Reclaimed::plain(Err(Retirement::Dirty)), false);
+                return Reclaimed::plain(Err(Retirement::Dirty));
             }
         };
         if report.fit.is_ok() {
             // sqlx pings first, with no deadline of its own.
             self.resident = unless_silent(backend, back).await.flatten().ok();
             if self.resident.is_none() {
-                report = Reclaimed::plain(Err(Retirement::Broken));
+                return Reclaimed::plain(Err(Retirement::Broken));
             }
         }
-        let ordinary = self.porch.begun.load(Ordering::Acquire) && !report.cancelled;
-        (report, ordinary)
+        report
     }
 }
 
 impl Porch {
-    /// Drains an unfinished transaction here, where it can be cancelled, ahead of sqlx's ping.
+    /// Reclaims here, ahead of sqlx's ping, which would wait out abandoned work unwatched.
     fn welcome<'c>(&self, connection: &'c mut PgConnection) -> BoxFuture<'c, sqlx::Result<bool>> {
-        let Some((backend, report)) = self.expected.lock().take() else {
-            return async { Ok(false) }.boxed();
-        };
-        if !connection.should_flush() && !connection.is_in_transaction() {
-            let heard = report.send(Reclaimed::plain(Ok(()))).is_ok();
-            return std::future::ready(Ok(heard)).boxed();
-        }
+        let expected = self.0.lock().take();
         Box::pin(async move {
-            let reclaimed = reclaim(connection, &backend, Work::RollingBack, false).await;
+            let Some((backend, report)) = expected else { return Ok(false) };
+            let is_unfinished = connection.should_flush() || connection.is_in_transaction();
+            let work = if is_unfinished { Work::RollingBack } else { Work::Ended };
+            let reclaimed = reclaim(connection, &backend, work).await;
             let fit = reclaimed.fit.is_ok();
             Ok(report.send(reclaimed).is_ok() && fit)
         })

@@ -2,8 +2,7 @@
 
 use std::{pin::pin, sync::Arc};
 
-use futures_util::TryStreamExt;
-use sqlx::{Connection, Either, Executor, PgConnection};
+use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection, Row, postgres::PgRow};
 
 use super::{
     abandoned::{Unfinished, Work},
@@ -18,48 +17,44 @@ pub(crate) struct Reclaimed {
     pub fit: Result<(), Retirement>,
     /// The work overran, or the server failed it.
     pub troubled: bool,
-    /// A cancel was sent, and no probe has followed it.
-    pub(super) cancelled: bool,
     /// Keeps the keeper on the case while an unfit connection's backend may still be running.
     pub(super) unfinished: Option<Arc<Unfinished>>,
 }
 
 impl Reclaimed {
     pub(super) fn plain(fit: Result<(), Retirement>) -> Self {
-        Self { fit, troubled: fit == Err(Retirement::Broken), cancelled: false, unfinished: None }
+        Self { fit, troubled: fit == Err(Retirement::Broken), unfinished: None }
     }
 }
 
-/// Waits out whatever is still running, under the keeper's eye. With `proof`, also shows that the
-/// connection is outside any transaction and that its replies are in step.
+/// Waits out whatever is still running, under the keeper's eye, and proves the connection clean.
 pub(super) async fn reclaim(
     connection: &mut PgConnection,
     backend: &Arc<Backend>,
     work: Work,
-    proof: bool,
 ) -> Reclaimed {
+    let has_ended = matches!(work, Work::Ended);
     let unfinished = Unfinished::begin(backend, work);
-    let (mut troubled, mut cancelled) = (false, false);
+    let mut troubled = false;
     let steps = async {
         troubled = drain(connection).await?;
-        if proof {
+        if !(has_ended && is_in_step(connection).await?) {
             prove(connection).await?;
         }
         let progress = unfinished.finish().await;
         troubled |= progress.overran;
-        cancelled = progress.cancelled;
         if progress.tainted {
             return Err(Retirement::Dirty);
         }
         // A signal that came too late for its statement is spent on this, not on the next caller.
-        if proof && std::mem::take(&mut cancelled) {
+        if progress.cancelled {
             prove(connection).await?;
         }
         Ok(())
     };
     let fit = unless_silent(backend, pin!(steps)).await.unwrap_or(Err(Retirement::Broken));
     troubled |= fit == Err(Retirement::Broken);
-    Reclaimed { fit, troubled, cancelled, unfinished: fit.is_err().then_some(unfinished) }
+    Reclaimed { fit, troubled, unfinished: fit.is_err().then_some(unfinished) }
 }
 
 /// Sends what sqlx has queued and reads every reply that it expects. Says if the server failed any.
@@ -73,24 +68,43 @@ async fn drain(connection: &mut PgConnection) -> Result<bool, Retirement> {
     if connection.is_in_transaction() { Err(Retirement::Dirty) } else { Ok(troubled) }
 }
 
-/// One round trip that ends a leaked transaction. sqlx loses count of its replies after a dropped
-/// COPY, and neither `ping` nor `begin` notices; a reply of the wrong length does.
+/// Shows in one round trip that no transaction is open and that replies are in step, or else ends
+/// the transaction in a second.
+///
+/// sqlx loses count of its replies after a dropped or failed COPY, and neither `ping` nor `begin`
+/// notices. Only a random number that comes back cannot be some earlier statement's reply.
 pub(super) async fn prove(connection: &mut PgConnection) -> Result<(), Retirement> {
-    // The first fails inside a failed transaction. The second would warn outside one.
-    for (probe, statements) in [("BEGIN; ROLLBACK", 2), ("ROLLBACK; BEGIN; ROLLBACK", 3)] {
-        let mut replies = connection.fetch_many(probe);
-        let mut results = 0;
-        let error = loop {
-            match replies.try_next().await {
-                Ok(Some(Either::Left(done))) if done.rows_affected() == 0 => results += 1,
-                Ok(None) if results == statements => return Ok(()),
-                Ok(_) => return Err(Retirement::Dirty),
-                Err(error) => break error,
-            }
-        };
-        survivable(&error)?;
+    // ROLLBACK warns outside a transaction, so it is not sent until it may be needed.
+    for first in ["", "ROLLBACK; "] {
+        let nonce = nonce();
+        // Unprepared, since only then are those two equal outside a transaction.
+        let probe = format!("{first}SELECT {nonce} WHERE now() = statement_timestamp()");
+        if echoes(connection.fetch_optional(AssertSqlSafe(probe)).await, nonce)? {
+            return Ok(());
+        }
     }
     Err(Retirement::Dirty)
+}
+
+/// The cheaper half of [`prove`], for when a COMMIT or ROLLBACK was the last thing sent.
+async fn is_in_step(connection: &mut PgConnection) -> Result<bool, Retirement> {
+    let nonce = nonce();
+    echoes(
+        connection.fetch_optional(sqlx::query("SELECT $1 AS bulkhead_probe").bind(nonce)).await,
+        nonce,
+    )
+}
+
+/// Large enough for Postgres to read it as an int8.
+fn nonce() -> i64 {
+    fastrand::i64(1 << 32..)
+}
+
+fn echoes(reply: sqlx::Result<Option<PgRow>>, nonce: i64) -> Result<bool, Retirement> {
+    match reply {
+        Ok(row) => Ok(row.is_some_and(|row| row.len() == 1 && row.try_get(0).ok() == Some(nonce))),
+        Err(error) => survivable(&error).map(|()| false),
+    }
 }
 
 fn survivable(error: &sqlx::Error) -> Result<(), Retirement> {

@@ -60,7 +60,9 @@ async fn a_dropped_transaction_frees_its_locks_with_no_further_use_of_the_pool()
     soon(db.run("begin; lock t; commit")).await;
 }
 
-const SPOILERS: [&str; 6] = [
+const SPOILERS: [&str; 8] = [
+    "copy out that fails, then a script",
+    "copy outs that fail in savepoints",
     "copy out",
     "copy out, then a query",
     "copy out that fails",
@@ -72,7 +74,15 @@ const SPOILERS: [&str; 6] = [
 async fn spoil(connection: &mut PgConnection, how: &str) {
     const OUT: &str = "copy (select generate_series(1, 5000)) to stdout";
     match how {
-        "copy out that fails" => {
+        "copy outs that fail in savepoints" => {
+            // Each turn leaves sqlx one more reply behind, with no error that ends the loop.
+            for table in ["missing", "t", "t"] {
+                let Ok(mut savepoint) = connection.begin().await else { break };
+                let _ = savepoint.copy_out_raw(&format!("copy {table} to stdout")).await;
+                let _ = savepoint.rollback().await;
+            }
+        }
+        "copy out that fails" | "copy out that fails, then a script" => {
             drop(connection.copy_out_raw("copy missing to stdout").await.err().unwrap())
         }
         "copy out never read" => drop(futures_util::poll!(Box::pin(connection.copy_out_raw(OUT)))),
@@ -89,6 +99,9 @@ async fn spoil(connection: &mut PgConnection, how: &str) {
                 .map(drop),
         ),
         _ => drop(connection.copy_out_raw(OUT).await.unwrap().next().await),
+    }
+    if how.ends_with("script") {
+        let _ = run(&mut *connection, "reset role; reset all").await;
     }
     if how.ends_with("query") {
         let _ = run(&mut *connection, "select 1").await;

@@ -210,6 +210,14 @@ async fn a_clean_one_shot_costs_one_round_trip() {
             .await,
         2
     );
+    assert_eq!(
+        round_trips(&proxy, &pool, async || ways::Way::Transaction
+            .run(&pool, "select 1")
+            .await
+            .unwrap())
+        .await,
+        5
+    );
     assert_eq!(round_trips(&proxy, &pool, async || drop(pool.acquire().await.unwrap())).await, 0);
 }
 
