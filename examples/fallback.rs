@@ -3,8 +3,14 @@
 
 use sqlx_bulkhead::{Bulkhead, Config, Pool, Rejection};
 
-const CONFIG: &str =
-    r#"workloads.recommendations = { max_size = 2, max_waiting = 0, statement_timeout = "5s" }"#;
+const CONFIG: &str = r#"
+    [workloads.recommendations]
+    max_size = 2
+    max_waiting = 0
+    statement_timeout = "5s"
+    lock_timeout = "1s"
+    idle_in_transaction_timeout = "10s"
+"#;
 
 async fn recommend(pool: &Pool) -> sqlx::Result<String> {
     match sqlx::query_scalar("select 'picked for you' from pg_sleep(0.2)").fetch_one(pool).await {

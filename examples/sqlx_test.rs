@@ -3,10 +3,17 @@
 
 use sqlx_bulkhead::{Bulkhead, Config, ConfigBuilder, Error};
 
+const CONFIG: &str = r#"
+    [workloads.checkout]
+    max_size = 2
+    statement_timeout = "2s"
+    lock_timeout = "1s"
+    idle_in_transaction_timeout = "10s"
+"#;
+
 /// The application's own settings, shared by `main` and the tests.
 fn settings() -> Result<ConfigBuilder, Error> {
-    Config::from_toml(r#"workloads.checkout = { max_size = 2, statement_timeout = "2s" }"#)
-        .map(Config::into_builder)
+    Config::from_toml(CONFIG).map(Config::into_builder)
 }
 
 #[tokio::main]

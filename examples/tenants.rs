@@ -5,8 +5,14 @@ use std::time::Instant;
 use sqlx_bulkhead::{Bulkhead, Config};
 use tokio::task::JoinSet;
 
-const CONFIG: &str =
-    r#"workloads.api = { max_size = 4, tenant_max_size = 2, statement_timeout = "5s" }"#;
+const CONFIG: &str = r#"
+    [workloads.api]
+    max_size = 4
+    tenant_max_size = 2
+    statement_timeout = "5s"
+    lock_timeout = "1s"
+    idle_in_transaction_timeout = "10s"
+"#;
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
