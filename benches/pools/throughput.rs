@@ -174,7 +174,7 @@ impl Bench {
                 calls!(theirs => point(&mut *theirs.acquire().await.unwrap()).await),
                 on_bare!(bare, connection => {
                     point(&mut *connection).await;
-                    sqlx::raw_sql("SELECT 4294967296 WHERE now() = statement_timestamp()").execute(connection).await.unwrap();
+                    sqlx::query("SELECT $1 FROM pg_cursors WHERE name = '' AND creation_time = now()").bind(1_i64).execute(connection).await.unwrap();
                 }),
             ],
         )

@@ -12,6 +12,12 @@ use super::{
 };
 use crate::admission::Retirement;
 
+// Prepared forms of what `prove` asks, which cost less. It has the last word when they say no.
+/// Enough where a COMMIT or ROLLBACK was the last thing sent.
+const IN_STEP: &str = "SELECT $1 AS bulkhead_probe";
+/// The nameless cursor is this very statement, which is as old as its transaction only if it began it.
+const IN_STEP_AND_IDLE: &str = "SELECT $1 AS bulkhead_probe FROM pg_catalog.pg_cursors WHERE name = '' AND creation_time = now()";
+
 /// How a reclaim ended.
 pub(crate) struct Reclaimed {
     pub fit: Result<(), Retirement>,
@@ -33,12 +39,14 @@ pub(super) async fn reclaim(
     backend: &Arc<Backend>,
     work: Work,
 ) -> Reclaimed {
-    let has_ended = matches!(work, Work::Ended);
+    let quick_probe = if matches!(work, Work::Ended) { IN_STEP } else { IN_STEP_AND_IDLE };
     let unfinished = Unfinished::begin(backend, work);
     let mut troubled = false;
     let steps = async {
         troubled = drain(connection).await?;
-        if !(has_ended && is_in_step(connection).await?) {
+        let nonce = nonce();
+        let reply = connection.fetch_optional(sqlx::query(quick_probe).bind(nonce)).await;
+        if !echoes(reply, nonce)? {
             prove(connection).await?;
         }
         let progress = unfinished.finish().await;
@@ -84,15 +92,6 @@ pub(super) async fn prove(connection: &mut PgConnection) -> Result<(), Retiremen
         }
     }
     Err(Retirement::Dirty)
-}
-
-/// The cheaper half of [`prove`], for when a COMMIT or ROLLBACK was the last thing sent.
-async fn is_in_step(connection: &mut PgConnection) -> Result<bool, Retirement> {
-    let nonce = nonce();
-    echoes(
-        connection.fetch_optional(sqlx::query("SELECT $1 AS bulkhead_probe").bind(nonce)).await,
-        nonce,
-    )
 }
 
 /// Large enough for Postgres to read it as an int8.
