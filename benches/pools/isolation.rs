@@ -77,7 +77,7 @@ struct Flood {
 
 const FLOODS: [Flood; 3] = [
     Flood {
-        name: "0.1 s reports",
+        name: "joining reports",
         report: "select count(*) from items a, items b where a.id <= 200 and a.id + b.id > 0",
         interval: Duration::from_millis(2),
     },
