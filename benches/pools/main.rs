@@ -3,6 +3,7 @@
 //! `cargo bench -- [--chart FILE] [PART...]`, where a part is one of [`PARTS`].
 
 mod chart;
+mod instructions;
 mod isolation;
 mod measure;
 mod overhead;
@@ -18,7 +19,7 @@ use sqlx_bulkhead::testing::Postgres;
 use measure::Results;
 use support::Db;
 
-const PARTS: [&str; 14] = [
+const PARTS: [&str; 15] = [
     "point",
     "latency",
     "lease",
@@ -33,6 +34,7 @@ const PARTS: [&str; 14] = [
     "abandon",
     "budget",
     "guard",
+    "instructions",
 ];
 
 pub struct Bench {
@@ -41,8 +43,18 @@ pub struct Bench {
     results: Results,
 }
 
+fn main() {
+    let buckets = [0.0005, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0];
+    let metrics =
+        PrometheusBuilder::new().set_buckets(&buckets).unwrap().install_recorder().unwrap();
+    match std::env::var(instructions::ORDERS) {
+        Ok(orders) => instructions::obey(&orders),
+        Err(_) => measure(metrics),
+    }
+}
+
 #[tokio::main]
-async fn main() {
+async fn measure(metrics: PrometheusHandle) {
     let mut args: Vec<_> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
     let chart = args
         .iter()
@@ -50,9 +62,6 @@ async fn main() {
         .and_then(|at| args.drain(at..(at + 2).min(args.len())).nth(1));
     assert!(args.iter().all(|arg| PARTS.contains(&arg.as_str())), "the parts are {PARTS:?}");
 
-    let buckets = [0.0005, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0];
-    let metrics =
-        PrometheusBuilder::new().set_buckets(&buckets).unwrap().install_recorder().unwrap();
     let upkeep = metrics.clone();
     // Often, so that each round pays for its own samples.
     thread::spawn(move || {
@@ -66,9 +75,11 @@ async fn main() {
     db.run("create table items as select id, md5(id::text) as name from generate_series(1, 10000) id; alter table items add primary key (id); analyze").await;
 
     let mut bench = Bench { db, metrics, results: Results::default() };
-    for part in
-        PARTS.into_iter().filter(|part| args.is_empty() || args.iter().any(|arg| arg == part))
-    {
+    // Counting instructions needs valgrind, so it is done only on request.
+    let is_wanted = |part: &&str| {
+        args.iter().any(|arg| arg == part) || (args.is_empty() && *part != "instructions")
+    };
+    for part in PARTS.into_iter().filter(is_wanted) {
         eprintln!("{part}");
         match part {
             "point" => bench.point().await,
@@ -84,7 +95,8 @@ async fn main() {
             "start" => bench.start().await,
             "abandon" => bench.abandon().await,
             "budget" => bench.budget().await,
-            _ => bench.guard().await,
+            "guard" => bench.guard().await,
+            _ => bench.instructions(),
         }
     }
     println!("{}", bench.results);

@@ -21,9 +21,9 @@ use crate::{
 
 pub const ROUNDS: usize = 11;
 pub const CALLERS: usize = 64;
-const SIZE: u32 = 8;
+pub const SIZE: u32 = 8;
 const POINT: &str = "select name from items where id = $1";
-const DEFAULT: &str = "default `PgPool`";
+pub const DEFAULT: &str = "default `PgPool`";
 
 fn id() -> i32 {
     fastrand::i32(1..=10_000)
@@ -80,12 +80,12 @@ async fn bare(url: &str) -> Arc<[Mutex<PgConnection>]> {
     connections.into_iter().map(Mutex::new).collect()
 }
 
-async fn in_transaction(mut transaction: sqlx::PgTransaction<'_>) {
+pub async fn in_transaction(mut transaction: sqlx::PgTransaction<'_>) {
     point(&mut *transaction).await;
     transaction.commit().await.unwrap();
 }
 
-async fn pair(url: &str) -> (Pool, PgPool) {
+pub async fn pair(url: &str) -> (Pool, PgPool) {
     let theirs = PgPoolOptions::new().max_connections(SIZE).connect(url).await.unwrap();
     (single(url, &format!("max_size = {SIZE}")).await.1, theirs)
 }
