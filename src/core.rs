@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Instant};
 
-use parking_lot::{Mutex, MutexGuard, RwLock};
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 
 use crate::{
@@ -16,7 +16,7 @@ type Ledger = admission::Ledger<Box<Connection>>;
 type Step = admission::Step<Box<Connection>>;
 
 pub(crate) struct Core {
-    ledger: Mutex<Ledger>,
+    ledger: std::sync::Mutex<Ledger>,
     /// Indexed by id, and only ever added to.
     pub workloads: RwLock<Vec<Arc<Workload>>>,
     pub controls: Controls,
@@ -33,7 +33,7 @@ impl Core {
     pub fn new(tasks: Tasks) -> Arc<Self> {
         let tasks = Arc::new(tasks);
         Arc::new(Self {
-            ledger: Mutex::new(Ledger::new(fastrand::u64(..))),
+            ledger: std::sync::Mutex::new(Ledger::new(fastrand::u64(..))),
             workloads: RwLock::default(),
             controls: Controls::new(tasks.clone()),
             tasks,
@@ -45,8 +45,8 @@ impl Core {
     }
 
     /// For operations that need no [`Step`].
-    pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock()
+    pub fn ledger(&self) -> std::sync::MutexGuard<'_, Ledger> {
+        self.ledger.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
 
     pub fn standing(&self, id: WorkloadId) -> Standing<Cause> {

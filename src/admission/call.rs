@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Reason, Retirement, Stock};
+use super::{Reason, Retirement, Stock, Ticket};
 
 pub(crate) type Tenant = Arc<str>;
 
@@ -21,13 +21,9 @@ pub(crate) struct Call {
 
 pub(crate) enum Arrival<C: Stock> {
     Granted(Grant<C>),
-    Queued(Ticket),
+    Queued(Ticket<C>),
     Refused(Refusal<C::Cause>),
 }
-
-/// A place in a queue. Its owner must claim it or give it up.
-#[derive(Clone, Copy)]
-pub(crate) struct Ticket(pub(super) usize);
 
 /// A held slot. Its owner must release it, once.
 #[derive(Clone, Copy)]

@@ -1,7 +1,7 @@
 //! Every workload's account, and the one path by which any event turns into grants.
 
 use std::{
-    task::{Poll, Waker},
+    task::Waker,
     time::{Duration, Instant},
 };
 
@@ -85,14 +85,18 @@ impl<C: Stock> Ledger<C> {
         arrival
     }
 
-    pub fn claim(&mut self, id: WorkloadId, ticket: Ticket, waker: &Waker) -> Poll<Answer<C>> {
-        self.accounts[id.0].claim(ticket, waker)
-    }
-
-    pub fn time_out(&mut self, id: WorkloadId, ticket: Ticket, step: &mut Step<C>) -> Answer<C> {
-        let answer = self.accounts[id.0].time_out(ticket, self.budget.is_some(), step.now);
-        self.dispatch(id, None, step);
-        answer
+    /// Refuses a waiter, unless its answer has just come.
+    pub fn time_out(
+        &mut self,
+        id: WorkloadId,
+        ticket: &Ticket<C>,
+        step: &mut Step<C>,
+    ) -> Answer<C> {
+        ticket.mailbox.collect().unwrap_or_else(|| {
+            let refusal = self.accounts[id.0].time_out(ticket.key, self.budget.is_some(), step.now);
+            self.dispatch(id, None, step);
+            Err(Box::new(refusal))
+        })
     }
 
     /// Times out a caller who is in no queue: its connection took too long to prepare.
@@ -100,8 +104,8 @@ impl<C: Stock> Ledger<C> {
         self.accounts[id.0].refusal(Some(Reason::TimedOut), now)
     }
 
-    pub fn give_up(&mut self, id: WorkloadId, ticket: Ticket, step: &mut Step<C>) {
-        match self.accounts[id.0].give_up(ticket, step.now) {
+    pub fn give_up(&mut self, id: WorkloadId, ticket: Ticket<C>, step: &mut Step<C>) {
+        match ticket.mailbox.collect() {
             Some(Ok(grant)) => self.release(
                 id,
                 grant.hold,
@@ -109,7 +113,11 @@ impl<C: Stock> Ledger<C> {
                 Outcome::Unused,
                 step,
             ),
-            _ => self.dispatch(id, None, step),
+            Some(Err(_)) => {}
+            None => {
+                self.accounts[id.0].leave(ticket.key, step.now);
+                self.dispatch(id, None, step);
+            }
         }
     }
 
@@ -255,6 +263,7 @@ impl<C: Stock> Ledger<C> {
                 breaker.tick(now);
             }
             self.dispatch(WorkloadId(index), None, step);
+            self.accounts[index].nudge(step);
         }
     }
 

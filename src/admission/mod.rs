@@ -10,6 +10,7 @@ mod call;
 mod guard;
 mod ledger;
 mod limits;
+mod line;
 mod outage;
 mod queue;
 mod reason;
@@ -18,12 +19,11 @@ mod step;
 mod tally;
 #[cfg(test)]
 mod tests;
+mod ticket;
 
-pub(crate) use account::{Answer, Standing};
+pub(crate) use account::{NUDGED_FROM, Standing};
 pub use breaker::BreakerState;
-pub(crate) use call::{
-    Arrival, Call, Grant, HoldKey, Holder, Outcome, Refusal, Returned, Tenant, Ticket,
-};
+pub(crate) use call::{Arrival, Call, Grant, HoldKey, Holder, Outcome, Refusal, Returned, Tenant};
 pub use guard::GuardState;
 pub(crate) use ledger::{Ledger, WorkloadId};
 pub(crate) use limits::{BreakerLimits, Limits, MAX_SIZE};
@@ -31,3 +31,4 @@ pub(crate) use outage::Fault;
 pub use reason::Reason;
 pub(crate) use shelf::{Stock, Vitals};
 pub(crate) use step::{Closing, Job, Retirement, Step};
+pub(crate) use ticket::{Answer, Ticket};

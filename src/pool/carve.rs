@@ -2,7 +2,10 @@
 
 use std::{panic::Location, sync::Arc};
 
-use futures_util::future::{join_all, try_join_all};
+use futures_util::{
+    TryFutureExt,
+    future::{join_all, try_join_all},
+};
 use sqlx::PgPool;
 
 use super::{Pool, slot::Slot};
@@ -43,8 +46,11 @@ impl Pool {
 
             // Queueing like any caller keeps every limit. Our connections then make way for sqlx's.
             let call = pool.call(Some(caller));
-            let granted = try_join_all((0..slots).map(|_| pool.wait(&call, call.arrived))).await?;
-            let mut holds: Vec<_> = granted.into_iter().map(Slot::into_held).collect();
+            let granted = (0..slots).map(|_| {
+                pool.wait(&call, call.arrived)
+                    .map_ok(|grant| Slot::new(pool.clone(), grant).into_held())
+            });
+            let mut holds = try_join_all(granted).await?;
             for held in &holds {
                 core.step(|ledger, step| ledger.carve(workload.id, held.key, step));
             }
@@ -58,7 +64,7 @@ impl Pool {
                 (0..slots).for_each(|_| workload.metrics.closed(Retirement::Requested));
                 let _ = cleared.send(());
                 closed.await;
-                drop((holds, pool));
+                drop(holds);
             });
             room.await.map_err(|_| sqlx::Error::PoolClosed)?;
             Ok(real)

@@ -90,7 +90,7 @@ impl Pool {
             Err(error) => return Box::pin(std::future::ready(Err(error))),
         };
         Box::pin(async move {
-            let mut slot = pool.slot(&pool.call(None)).await?;
+            let mut slot = pool.slot(None).await?;
             let leaves_clean = slot.start(&statement);
             let (connection, backend) = slot.connection().split();
             let result = unless_silent(backend, run(connection, statement)).await.flatten();
@@ -101,10 +101,10 @@ impl Pool {
 
     /// Asks the server about a statement without running it.
     async fn inspect<T>(
-        &self,
+        self,
         ask: impl FnOnce(&mut PgConnection) -> BoxFuture<'_, Result<T>>,
     ) -> Result<T> {
-        let mut slot = self.slot(&self.call(None)).await?;
+        let mut slot = self.slot(None).await?;
         slot.set(State::Busy(Work::Unknown));
         let (connection, backend) = slot.connection().split();
         let result = unless_silent(backend, ask(connection)).await.flatten();
@@ -119,7 +119,7 @@ impl Pool {
         let pool = self.clone();
         Box::pin(async_stream::try_stream! {
             let statement = statement?;
-            let mut slot = pool.slot(&pool.call(None)).await?;
+            let mut slot = pool.slot(None).await?;
             let leaves_clean = slot.start(&statement);
             let held = slot.held();
             let (connection, backend) = held.connection.as_mut().expect("a lent slot has a connection").split();

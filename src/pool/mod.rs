@@ -19,6 +19,7 @@ pub use rejection::Rejection;
 use crate::{
     admission::{Call, Standing, Tenant},
     bulkhead::Owner,
+    core::Core,
     postgres::Cause,
     workload::Workload,
 };
@@ -71,7 +72,7 @@ impl Pool {
     #[track_caller]
     pub fn acquire(&self) -> impl Future<Output = sqlx::Result<Lease>> + Send + use<> {
         let (pool, caller) = (self.clone(), Location::caller());
-        async move { pool.slot(&pool.call(Some(caller))).await.map(Lease::new) }
+        async move { pool.slot(Some(caller)).await.map(Lease::new) }
     }
 
     /// Borrows a connection if one is ready now.
@@ -140,8 +141,12 @@ impl Pool {
         self.standing().closed
     }
 
+    fn core(&self) -> &Arc<Core> {
+        &self.0.owner.core
+    }
+
     fn standing(&self) -> Standing<Cause> {
-        self.0.owner.core.standing(self.0.workload.id)
+        self.core().standing(self.0.workload.id)
     }
 
     fn call(&self, location: Option<Caller>) -> Call {

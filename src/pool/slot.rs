@@ -1,12 +1,11 @@
 //! A granted slot. However it is dropped, it goes back, and only once the server has finished.
 
-use std::{sync::Arc, time::Instant};
+use std::time::Instant;
 
+use super::Pool;
 use crate::{
     admission::{Grant, HoldKey, Outcome, Retirement, Returned},
-    core::Core,
     postgres::{Connection, Reclaimed, Work},
-    workload::Workload,
 };
 
 /// What is known of a slot's connection.
@@ -24,8 +23,7 @@ pub(super) struct Slot(Option<Held>);
 
 /// On drop, gives the slot back at once. It moves into tasks, which a dying runtime just drops.
 pub(super) struct Held {
-    pub core: Arc<Core>,
-    pub workload: Arc<Workload>,
+    pub pool: Pool,
     pub key: HoldKey,
     since: Instant,
     pub connection: Option<Box<Connection>>,
@@ -37,10 +35,9 @@ pub(super) struct Held {
 }
 
 impl Slot {
-    pub fn new(core: &Arc<Core>, workload: &Arc<Workload>, grant: Grant<Box<Connection>>) -> Self {
+    pub fn new(pool: Pool, grant: Grant<Box<Connection>>) -> Self {
         Self(Some(Held {
-            core: core.clone(),
-            workload: workload.clone(),
+            pool,
             key: grant.hold,
             since: grant.at,
             connection: Some(grant.connection),
@@ -56,7 +53,7 @@ impl Slot {
         let held = self.held();
         held.outcome = Outcome::Fine;
         held.connection().fresh = false;
-        held.workload.metrics.waited(held.since - arrived);
+        held.pool.0.workload.metrics.waited(held.since - arrived);
     }
 
     pub fn held(&mut self) -> &mut Held {
@@ -96,7 +93,7 @@ impl Drop for Slot {
             }
         };
         if needs_io {
-            held.core.tasks.clone().here(held.reclaim());
+            held.pool.core().tasks.clone().here(held.reclaim());
         }
     }
 }
@@ -148,11 +145,12 @@ impl Drop for Held {
                 Returned::Clean(connection)
             }
         };
-        self.core.step_at(now, |ledger, step| {
-            ledger.release(self.workload.id, self.key, returned, self.outcome, step)
+        let workload = &self.pool.0.workload;
+        self.pool.core().step_at(now, |ledger, step| {
+            ledger.release(workload.id, self.key, returned, self.outcome, step)
         });
         if self.outcome != Outcome::Unused {
-            self.workload.metrics.held(held);
+            workload.metrics.held(held);
         }
     }
 }

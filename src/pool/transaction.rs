@@ -14,7 +14,7 @@ impl Pool {
         statement: Option<SqlStr>,
         caller: Caller,
     ) -> sqlx::Result<Transaction<'static, Postgres>> {
-        self.slot(&self.call(Some(caller))).await?.begin(statement).await
+        self.slot(Some(caller)).await?.begin(statement).await
     }
 }
 
@@ -26,7 +26,7 @@ impl Slot {
         let mut held = self.into_held();
         held.state = State::Unfit(Retirement::Dirty);
         let (begin, away) = held.connection().begin(statement);
-        held.core.tasks.clone().here(async move {
+        held.pool.core().tasks.clone().here(async move {
             let reclaimed = held.connection().wait_for_transaction(away).await;
             held.finish(Some(reclaimed)).await;
         });

@@ -1,24 +1,26 @@
 //! Callers who arrive, wait, and are granted a slot or refused one.
 
 use std::{
-    task::{Poll, Waker},
+    sync::Arc,
+    task::Waker,
     time::{Duration, Instant},
 };
 
 use super::{Account, Trust, holds::grant};
 use crate::admission::{
     Arrival, BreakerState, Call, Fault, Grant, Outcome, Reason, Refusal, Step, Stock, Ticket,
-    breaker::Pass,
+    breaker::Pass, ticket::Mailbox,
 };
+
+/// With an `acquire_timeout` of this or more, a waiter needs no timer until it has been
+/// [nudged](Account::nudge). Most are served before that, and a timer costs as much as the queue.
+pub(crate) const NUDGED_FROM: Duration = Duration::from_millis(250);
 
 pub(in crate::admission) struct Waiter<C: Stock> {
     call: Call,
     pass: Pass,
-    waker: Option<Waker>,
-    answer: Option<Answer<C>>,
+    mailbox: Arc<Mailbox<C>>,
 }
-
-pub(crate) type Answer<C> = Result<Grant<C>, Box<Refusal<<C as Stock>::Cause>>>;
 
 impl<C: Stock> Account<C> {
     /// Grants a slot only if that takes no waiting.
@@ -58,9 +60,9 @@ impl<C: Stock> Account<C> {
                 _ => Reason::QueueFull,
             })
         } else {
-            let (tenant, pass) = (call.tenant.clone(), self.pass(now));
-            let waiter = Waiter { call, pass, waker: Some(waker.clone()), answer: None };
-            return Arrival::Queued(Ticket(self.queue.push(tenant, waiter)));
+            let (tenant, mailbox) = (call.tenant.clone(), Mailbox::new(waker));
+            let waiter = Waiter { call, pass: self.pass(now), mailbox: mailbox.clone() };
+            return Arrival::Queued(Ticket { key: self.queue.push(tenant, waiter), mailbox });
         };
         Arrival::Refused(self.refusal(reason, now))
     }
@@ -89,33 +91,28 @@ impl<C: Stock> Account<C> {
         self.breaker.as_mut().map_or(Pass::default(), |breaker| breaker.pass(now))
     }
 
-    pub fn claim(&mut self, ticket: Ticket, waker: &Waker) -> Poll<Answer<C>> {
-        let waiter = self.queue.get_mut(ticket.0);
-        let Some(answer) = waiter.answer.take() else {
-            waiter.waker = Some(waker.clone());
-            return Poll::Pending;
-        };
-        self.queue.remove(ticket.0);
-        Poll::Ready(answer)
-    }
-
-    /// Leaves the queue, with the answer if one had just come.
-    pub fn give_up(&mut self, ticket: Ticket, now: Instant) -> Option<Answer<C>> {
-        let waiter = self.queue.remove(ticket.0);
-        if waiter.answer.is_none() {
-            let waited = now - waiter.call.arrived;
-            // A call that starves never ends, yet it is the one that the guard is there for.
-            if let Some(guard) = self.guard.as_mut().filter(|guard| waited > guard.target) {
-                guard.record(waited);
-            }
-            self.tell_breaker(waiter.pass, Outcome::Unused, waited, now);
+    /// Wakes every waiter four times in each `acquire_timeout`, so that it sets its timer in time.
+    pub fn nudge(&mut self, step: &mut Step<C>) {
+        if self.nudged.is_none_or(|at| step.now - at >= self.limits.acquire_timeout / 4) {
+            self.nudged = Some(step.now);
+            self.queue.waiters().for_each(|waiter| waiter.mailbox.deliver(None, step));
         }
-        waiter.answer
     }
 
-    pub fn time_out(&mut self, ticket: Ticket, budgeted: bool, now: Instant) -> Answer<C> {
+    /// Takes out a waiter who has no answer.
+    pub fn leave(&mut self, key: usize, now: Instant) {
+        let waiter = self.queue.remove(key);
+        let waited = now - waiter.call.arrived;
+        // A call that starves never ends, yet it is the one that the guard is there for.
+        if let Some(guard) = self.guard.as_mut().filter(|guard| waited > guard.target) {
+            guard.record(waited);
+        }
+        self.tell_breaker(waiter.pass, Outcome::Unused, waited, now);
+    }
+
+    pub fn time_out(&mut self, key: usize, budgeted: bool, now: Instant) -> Refusal<C::Cause> {
         let reason = match self.obstacle() {
-            _ if self.queue.is_in_backlog(ticket.0) => Reason::TenantLimit,
+            _ if self.queue.is_in_backlog(key) => Reason::TenantLimit,
             Reason::TimedOut
                 if budgeted && self.free() > self.opening + self.checking + self.closing =>
             {
@@ -123,12 +120,8 @@ impl<C: Stock> Account<C> {
             }
             reason => reason,
         };
-        self.give_up(ticket, now).unwrap_or_else(|| {
-            Err(Box::new(Refusal {
-                holders: self.oldest_holders(now),
-                ..self.refusal(Some(reason), now)
-            }))
-        })
+        self.leave(key, now);
+        Refusal { holders: self.oldest_holders(now), ..self.refusal(Some(reason), now) }
     }
 
     /// What keeps the first in line waiting.
@@ -176,10 +169,9 @@ impl<C: Stock> Account<C> {
             let Some(connection) = trusted.or_else(|| self.take_idle(Trust::Recent, step)) else {
                 break;
             };
-            if let Some(waiter) = self.queue.pop() {
-                let grant =
-                    grant(&mut self.holds, waiter.call.clone(), waiter.pass, connection, now);
-                waiter.answer(Ok(grant), step);
+            if let Some(Waiter { call, pass, mailbox }) = self.queue.pop() {
+                mailbox
+                    .deliver(Some(Ok(grant(&mut self.holds, call, pass, connection, now))), step);
             }
         }
         if let Some(connection) = in_hand {
@@ -196,21 +188,9 @@ impl<C: Stock> Account<C> {
         if self.queue.waiting() == 0 {
             return;
         }
-        for key in self.queue.clear() {
-            let refusal = Box::new(self.refusal(reason, step.now));
-            let waiter = self.queue.get_mut(key);
-            waiter.answer(Err(refusal), step);
-            let pass = waiter.pass;
-            self.tell_breaker(pass, Outcome::Unused, Duration::ZERO, step.now);
-        }
-    }
-}
-
-impl<C: Stock> Waiter<C> {
-    fn answer(&mut self, answer: Answer<C>, step: &mut Step<C>) {
-        self.answer = Some(answer);
-        if let Some(waker) = self.waker.take() {
-            step.wake_later(waker);
+        for waiter in self.queue.clear() {
+            waiter.mailbox.deliver(Some(Err(Box::new(self.refusal(reason, step.now)))), step);
+            self.tell_breaker(waiter.pass, Outcome::Unused, Duration::ZERO, step.now);
         }
     }
 }

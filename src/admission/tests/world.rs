@@ -44,7 +44,7 @@ pub struct World {
     pub granted: Vec<Plan>,
     pub refused: Vec<(Plan, Option<Reason>)>,
     pub generation: u64,
-    waiting: Vec<(Plan, Ticket, Instant)>,
+    waiting: Vec<(Plan, Ticket<Fake>, Instant)>,
     holding: Vec<(Plan, Grant<Fake>)>,
     jobs: Vec<(Job<Fake>, Instant)>,
     elapsed_ms: u64,
@@ -151,10 +151,10 @@ impl World {
             let (id, waited) = (WorkloadId(plan.workload), self.now - arrived);
             if plan.patience.is_some_and(|patience| waited >= patience) {
                 self.step(|ledger, step| ledger.give_up(id, ticket, step));
-            } else if let Poll::Ready(answer) = self.ledger.claim(id, ticket, Waker::noop()) {
+            } else if let Poll::Ready(answer) = ticket.claim(Waker::noop()) {
                 self.answered(plan, answer);
             } else if waited >= self.ledger.acquire_timeout(id) {
-                let answer = self.step(|ledger, step| ledger.time_out(id, ticket, step));
+                let answer = self.step(|ledger, step| ledger.time_out(id, &ticket, step));
                 self.answered(plan, answer);
             } else {
                 self.waiting.push((plan, ticket, arrived));

@@ -1,0 +1,60 @@
+//! How a waiter gets its answer without taking the ledger's lock again.
+
+use std::{
+    sync::Arc,
+    task::{Poll, Waker},
+};
+
+use parking_lot::Mutex;
+
+use super::{Grant, Refusal, Step, Stock};
+
+/// The refusal is boxed to keep each waiter small.
+pub(crate) type Answer<C> = Result<Grant<C>, Box<Refusal<<C as Stock>::Cause>>>;
+
+/// A place in a queue. Its owner must claim it or give it up.
+pub(crate) struct Ticket<C: Stock> {
+    /// Valid until there is an answer.
+    pub(super) key: usize,
+    pub(super) mailbox: Arc<Mailbox<C>>,
+}
+
+/// Answers are left only under the ledger's lock. So whoever holds that lock and finds none knows
+/// that the waiter is still in the queue.
+pub(super) struct Mailbox<C: Stock>(Mutex<Mail<C>>);
+
+struct Mail<C: Stock> {
+    answer: Option<Answer<C>>,
+    waker: Option<Waker>,
+}
+
+impl<C: Stock> Ticket<C> {
+    /// Once this is ready, the ticket is spent.
+    pub fn claim(&self, waker: &Waker) -> Poll<Answer<C>> {
+        let mut mail = self.mailbox.0.lock();
+        if let Some(answer) = mail.answer.take() {
+            return Poll::Ready(answer);
+        }
+        mail.waker = Some(waker.clone());
+        Poll::Pending
+    }
+}
+
+impl<C: Stock> Mailbox<C> {
+    pub fn new(waker: &Waker) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(Mail { answer: None, waker: Some(waker.clone()) })))
+    }
+
+    /// Wakes the waiter, with or without an answer.
+    pub fn deliver(&self, answer: Option<Answer<C>>, step: &mut Step<C>) {
+        let mut mail = self.0.lock();
+        mail.answer = answer;
+        if let Some(waker) = mail.waker.take() {
+            step.wake_later(waker);
+        }
+    }
+
+    pub fn collect(&self) -> Option<Answer<C>> {
+        self.0.lock().answer.take()
+    }
+}
