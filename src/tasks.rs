@@ -107,7 +107,7 @@ impl Tasks {
 
     fn track(&self, runtime: &Handle, work: impl Future<Output = ()> + Send + 'static) {
         // Boxed first, or each wrapper would copy the whole future.
-        let (work, stopped) = (Box::pin(work), self.stopped.clone());
+        let (work, stopped) = (Box::pin(work), self.stopped.child_token());
         self.tracker.spawn_on(async move { stopped.run_until_cancelled(work).await }, runtime);
     }
 

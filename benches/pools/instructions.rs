@@ -26,6 +26,8 @@ impl Bench {
                     .args(["-q", "--tool=callgrind", "--toggle-collect=*instructions::counted"])
                     .arg(format!("--callgrind-out-file={profile}"))
                     .arg(std::env::current_exe().unwrap())
+                    // Or a large copy would count as an instruction a byte.
+                    .env("GLIBC_TUNABLES", "glibc.cpu.x86_rep_movsb_threshold=1000000000")
                     .env(ORDERS, format!("{work} {contender} {}", self.db.url))
                     .status();
                 assert!(status.expect("this part needs valgrind").success());

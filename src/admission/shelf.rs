@@ -37,7 +37,8 @@ impl Vitals {
     }
 
     pub(super) fn is_trusted(&self, now: Instant) -> bool {
-        now - self.answered <= TRUSTED_FOR
+        // Comparing is cheaper than subtracting, and under load it has only just come back.
+        now == self.answered || now - self.answered <= TRUSTED_FOR
     }
 }
 

@@ -93,7 +93,7 @@ impl Drop for Slot {
             }
         };
         if needs_io {
-            held.pool.core().tasks.clone().here(held.reclaim());
+            held.connection().errand().run(held.reclaim());
         }
     }
 }

@@ -26,7 +26,7 @@ impl Slot {
         let mut held = self.into_held();
         held.state = State::Unfit(Retirement::Dirty);
         let (begin, away) = held.connection().begin(statement);
-        held.pool.core().tasks.clone().here(async move {
+        held.connection().errand().run(async move {
             let reclaimed = held.connection().wait_for_transaction(away).await;
             held.finish(Some(reclaimed)).await;
         });

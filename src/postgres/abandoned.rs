@@ -66,7 +66,7 @@ impl Unfinished {
             progress: Mutex::default(),
         });
         if backend.cancel_after.is_some() {
-            backend.control.reclaims.lock().push(Arc::downgrade(&this));
+            *backend.unwatched.lock() = Some(Arc::downgrade(&this));
         }
         this
     }

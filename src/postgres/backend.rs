@@ -1,15 +1,17 @@
 //! One of our backends, as the control connection sees it.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, Weak},
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use sqlx::{FromRow, Row};
 use tokio::time::sleep;
 
 use super::{
     Cause,
+    abandoned::Unfinished,
     control::{Control, Question},
     session::{Identity, Server},
     silence::Bell,
@@ -64,6 +66,8 @@ pub(crate) struct Backend {
     pub(super) read_only: bool,
     pub(super) cancel_after: Option<Duration>,
     pub(super) bell: Bell,
+    /// Its last reclaim, until the keeper has seen it. Most are over by then.
+    pub(super) unwatched: Mutex<Option<Weak<Unfinished>>>,
 }
 
 pub(super) enum Sight {

@@ -12,6 +12,7 @@ use tokio::{sync::oneshot, time::timeout};
 use super::{
     Cause, Profile,
     abandoned::{Unfinished, Work},
+    attendant::{Attendant, Errand},
     backend::Backend,
     errors::is_broken,
     home::{Away, Home},
@@ -33,8 +34,9 @@ pub(crate) struct Connection {
     vitals: Vitals,
     /// Never lent yet. As in sqlx, `before_acquire` skips it.
     pub fresh: bool,
-    /// Closed once the runtime that owns the socket has shut down.
-    runtime: oneshot::Sender<()>,
+    attendant: Attendant,
+    /// The keeper owns its socket, since no runtime of the application was known.
+    misplaced: bool,
     unfinished: Option<Arc<Unfinished>>,
     /// Dropped once the backend is gone.
     pub farewell: Option<oneshot::Sender<()>>,
@@ -63,11 +65,11 @@ impl Connection {
         })
         .await?;
 
-        let (runtime, dropped) = oneshot::channel();
-        backend.control.tasks.here(async { drop(dropped.await) });
+        let attendant = Attendant::start(&backend.control.tasks);
         // A socket of the keeper's works, but each reply has to cross threads.
-        let misplaced = Tasks::is_keeper().then_some(BRIEF_LIFETIME * 10);
-        let lifetime = profile.lifetime(&backend.identity).into_iter().chain(misplaced).min();
+        let misplaced = Tasks::is_keeper();
+        let brief = misplaced.then_some(BRIEF_LIFETIME * 10);
+        let lifetime = profile.lifetime(&backend.identity).into_iter().chain(brief).min();
         let now = Instant::now();
         let vitals = Vitals {
             generation: profile.generation,
@@ -85,8 +87,8 @@ impl Connection {
             profile,
             vitals,
             fresh: true,
-
-            runtime,
+            attendant,
+            misplaced,
             unfinished: None,
             farewell: None,
         }))
@@ -115,12 +117,12 @@ impl Connection {
 
     /// Whether it can be lent with no I/O.
     pub fn is_ready(&self) -> bool {
-        (self.fresh || self.profile.hooks().before_acquire.is_none()) && !self.runtime.is_closed()
+        (self.fresh || self.profile.hooks().before_acquire.is_none()) && !self.attendant.is_gone()
     }
 
     /// Does whatever kept it from being [ready](Self::is_ready).
     pub async fn make_ready(&mut self) -> Result<(), Retirement> {
-        if self.runtime.is_closed() {
+        if self.attendant.is_gone() {
             return Err(Retirement::Broken);
         }
         let hook = self.profile.hooks().before_acquire.clone();
@@ -134,6 +136,14 @@ impl Connection {
         if self.vitals.bloated {
             self.home.get_mut().shrink_buffers();
         }
+    }
+
+    pub fn errand(&mut self) -> Errand {
+        // Skipping a huge result there would block the very thread that has to cancel it.
+        if self.misplaced {
+            self.attendant = Attendant::start(&self.backend.control.tasks);
+        }
+        self.attendant.errand()
     }
 
     pub fn has_release_hook(&self) -> bool {

@@ -41,8 +41,6 @@ pub(super) struct Control {
     pub tasks: Arc<Tasks>,
     /// Those that it answers for.
     pub backends: Mutex<Vec<Weak<Backend>>>,
-    /// Reclaims that have begun since the last tick. Most are over by the next.
-    pub reclaims: Mutex<Vec<Weak<Unfinished>>>,
     line: tokio::sync::Mutex<Line>,
 }
 
@@ -69,7 +67,7 @@ impl Controls {
                 session,
                 tasks: self.tasks.clone(),
                 backends: Mutex::default(),
-                reclaims: Mutex::default(),
+
                 line: tokio::sync::Mutex::default(),
             });
             self.all.lock().push(Arc::downgrade(&control));
@@ -85,11 +83,10 @@ impl Controls {
 
     /// Starts to watch the reclaims that are taking long.
     pub fn oversee(&self) {
-        for control in self.live() {
-            let reclaims = std::mem::take(&mut *control.reclaims.lock());
-            for reclaim in reclaims.into_iter().filter(|reclaim| reclaim.strong_count() > 0) {
-                self.tasks.on_keeper(Unfinished::oversee(reclaim));
-            }
+        let reclaims =
+            self.backends().into_iter().filter_map(|backend| backend.unwatched.lock().take());
+        for reclaim in reclaims.filter(|reclaim| reclaim.strong_count() > 0) {
+            self.tasks.on_keeper(Unfinished::oversee(reclaim));
         }
     }
 

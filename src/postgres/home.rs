@@ -101,20 +101,19 @@ impl Home {
 
     /// Waits until the transaction has ended and its connection has been reclaimed.
     pub async fn wait(&mut self, away: Away, backend: &Backend) -> Reclaimed {
-        // Boxed, since it holds the whole of a connect and this future is moved about.
-        let mut back = Box::pin(self.pool.acquire());
         // The hook never runs if the transaction is dropped on a plain thread or a dying runtime.
         let report = tokio::select! {
             biased;
-            Ok(report) = away.0 => report,
-            resident = &mut back => {
-                self.resident = resident.ok();
-                return Reclaimed::plain(Err(Retirement::Dirty));
-            }
+            report = away.0 => report.ok(),
+            () = backend.bell.until(|| self.pool.size() == 0) => None,
         };
+        let report = report.unwrap_or(Reclaimed::plain(Err(Retirement::Dirty)));
         if report.fit.is_ok() {
-            // sqlx pings first, with no deadline of its own.
-            self.resident = unless_silent(backend, back).await.flatten().ok();
+            self.resident = match self.pool.try_acquire() {
+                // sqlx pings first, with no deadline of its own. The future holds a whole connect.
+                None => unless_silent(backend, Box::pin(self.pool.acquire())).await.flatten().ok(),
+                resident => resident,
+            };
             if self.resident.is_none() {
                 return Reclaimed::plain(Err(Retirement::Broken));
             }

@@ -1,6 +1,7 @@
 //! Every Postgres rule: how connections are opened, watched, reclaimed and closed.
 
 mod abandoned;
+mod attendant;
 mod backend;
 mod carved;
 mod connection;

@@ -157,6 +157,7 @@ impl Profile {
             read_only: self.spec.read_only,
             cancel_after: self.spec.cancel_after,
             bell: Bell::default(),
+            unwatched: None.into(),
         }
         .register();
         if let Some(hook) = &self.spec.hooks.after_connect {

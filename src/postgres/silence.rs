@@ -33,12 +33,23 @@ const UNREACHABLE_FOR: Duration = Duration::from_secs(8);
 pub(super) struct Bell {
     rings: AtomicU32,
     waiting: AtomicWaker,
+    watching: AtomicWaker,
 }
 
 impl Bell {
     pub fn ring(&self) {
         self.rings.fetch_add(1, Relaxed);
         self.waiting.wake();
+        self.watching.wake();
+    }
+
+    /// Waits for something that wakes nobody, by looking at each ring. One task at a time may.
+    pub async fn until(&self, holds: impl Fn() -> bool) {
+        poll_fn(|cx| {
+            self.watching.register(cx.waker());
+            if holds() { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await
     }
 }
 
@@ -48,7 +59,7 @@ pub(crate) async fn unless_silent<T>(
     backend: &Backend,
     mut io: impl Future<Output = T> + Unpin,
 ) -> sqlx::Result<T> {
-    let Bell { rings, waiting } = &backend.bell;
+    let Bell { rings, waiting, .. } = &backend.bell;
     let began = rings.load(Relaxed);
     let prompt = poll_fn(|cx| {
         if let Poll::Ready(done) = Pin::new(&mut io).poll(cx) {

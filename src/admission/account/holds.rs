@@ -33,13 +33,14 @@ impl<C: Stock> Account<C> {
         if let Some(tenant) = &hold.call.tenant {
             self.queue.leave(tenant);
         }
-        let latency = now - hold.call.arrived;
+        let (waited, held) = (hold.since - hold.call.arrived, now - hold.since);
+        let latency = waited + held;
         if hold.carved {
             self.carved -= 1;
         } else if outcome != Outcome::Unused {
             self.tally.calls += 1;
-            self.tally.waited += hold.since - hold.call.arrived;
-            self.tally.held += now - hold.since;
+            self.tally.waited += waited;
+            self.tally.held += held;
             if let Some(guard) = &mut self.guard {
                 guard.record(latency);
             }
