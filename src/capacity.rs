@@ -85,11 +85,7 @@ impl fmt::Debug for WorkloadReport {
 pub async fn check(config: &Config, replicas: u32) -> Result<Report, Error> {
     let config = config.clone().with_default_target()?;
     let controls = Controls::new(Arc::new(Tasks::kept_by(tokio::runtime::Handle::current())));
-    let profiles: Vec<_> = config
-        .workloads
-        .iter()
-        .map(|(name, w)| Profile::new(name, w, &config, &controls, None))
-        .collect();
+    let profiles = Profile::all(&config, &controls, |_| None);
     let surveyed = Profile::survey(&profiles).await;
     controls.close().await;
     surveyed?;

@@ -10,6 +10,7 @@ mod core;
 mod error;
 #[cfg(feature = "axum")]
 pub mod http;
+mod jobs;
 mod keeper;
 mod observe;
 mod pool;

@@ -10,8 +10,8 @@ use super::{
     Refusal, Retirement, Returned, Standing, Step, Stock, Ticket,
     account::{Account, Trust},
     budget::Budget,
-    guard::Others,
     outage::Outage,
+    throttle::run_guards,
 };
 
 const SWEEP_EVERY: Duration = Duration::from_millis(200);
@@ -115,7 +115,7 @@ impl<C: Stock> Ledger<C> {
             ),
             Some(Err(_)) => {}
             None => {
-                self.accounts[id.0].leave(ticket.key, step.now);
+                self.accounts[id.0].give_up(ticket.key, step.now);
                 self.dispatch(id, None, step);
             }
         }
@@ -254,7 +254,7 @@ impl<C: Stock> Ledger<C> {
             self.swept = Some(now);
             self.accounts.iter_mut().for_each(|account| account.sweep(step));
         }
-        self.run_guards(now);
+        run_guards(&mut self.accounts, now);
         if let Some(budget) = &mut self.budget {
             budget.share_out(&mut self.accounts, step);
         }
@@ -263,38 +263,6 @@ impl<C: Stock> Ledger<C> {
                 breaker.tick(now);
             }
             self.dispatch(WorkloadId(index), None, step);
-            self.accounts[index].nudge(step);
-        }
-    }
-
-    fn run_guards(&mut self, now: Instant) {
-        self.accounts.iter_mut().for_each(|account| account.throttle = None);
-        for index in 0..self.accounts.len() {
-            let Some(mut guard) = self.accounts[index].guard.take() else { continue };
-            let guarded = &self.accounts[index];
-            let (id, server, busy) =
-                (guarded.id, guarded.server, guarded.in_use() > guarded.carved);
-            let yields = |other: &Account<C>| {
-                other.id != id
-                    && !other.limits.critical
-                    && other.server.is_none_or(|s| Some(s) == server)
-            };
-            let mut others = Others::default();
-            for other in self.accounts.iter().filter(|other| yields(other)) {
-                // No cut can bring a workload below its reserved share, so none waits for that.
-                let in_use = other.in_use() - other.carved;
-                let floor = if in_use <= other.limits.reserved() { guard.limit() } else { None };
-                others.busiest =
-                    others.busiest.max(floor.map_or(in_use, |limit| in_use.min(limit)));
-                others.largest = others.largest.max(other.limits.max_size);
-            }
-            guard.tick(busy, others, now);
-            if let Some(limit) = guard.limit() {
-                for other in self.accounts.iter_mut().filter(|other| yields(other)) {
-                    other.throttle = Some(other.throttle.map_or(limit, |lower| lower.min(limit)));
-                }
-            }
-            self.accounts[index].guard = Some(guard);
         }
     }
 

@@ -19,9 +19,10 @@ mod step;
 mod tally;
 #[cfg(test)]
 mod tests;
+mod throttle;
 mod ticket;
 
-pub(crate) use account::{NUDGED_FROM, Standing};
+pub(crate) use account::Standing;
 pub use breaker::BreakerState;
 pub(crate) use call::{Arrival, Call, Grant, HoldKey, Holder, Outcome, Refusal, Returned, Tenant};
 pub use guard::GuardState;

@@ -68,11 +68,6 @@ impl<T> Queue<T> {
         self.entries[key].value.in_backlog
     }
 
-    pub fn waiters(&self) -> impl Iterator<Item = &T> {
-        // Or an empty queue would be walked for as far as it ever reached.
-        self.entries.iter().take(self.waiting()).map(|(_, entry)| &entry.value.waiter)
-    }
-
     /// Counts a call that got a slot without queueing.
     pub fn enter(&mut self, tenant: &Tenant) {
         self.tenants.entry(tenant.clone()).or_default().admitted += 1;

@@ -35,7 +35,9 @@ impl<C: Stock> Ticket<C> {
         if let Some(answer) = mail.answer.take() {
             return Poll::Ready(answer);
         }
-        mail.waker = Some(waker.clone());
+        if let Some(known) = &mut mail.waker {
+            known.clone_from(waker);
+        }
         Poll::Pending
     }
 }
@@ -45,10 +47,9 @@ impl<C: Stock> Mailbox<C> {
         Arc::new(Self(Mutex::new(Mail { answer: None, waker: Some(waker.clone()) })))
     }
 
-    /// Wakes the waiter, with or without an answer.
-    pub fn deliver(&self, answer: Option<Answer<C>>, step: &mut Step<C>) {
+    pub fn deliver(&self, answer: Answer<C>, step: &mut Step<C>) {
         let mut mail = self.0.lock();
-        mail.answer = answer;
+        mail.answer = Some(answer);
         if let Some(waker) = mail.waker.take() {
             step.wake_later(waker);
         }

@@ -1,5 +1,6 @@
 //! Settings: their types, where they come from, and which are valid.
 
+mod breaker;
 mod builder;
 mod hooks;
 mod load;
@@ -12,11 +13,12 @@ use std::collections::BTreeMap;
 
 use sqlx::postgres::PgConnectOptions;
 
+pub use breaker::BreakerConfig;
 pub use builder::ConfigBuilder;
 pub use hooks::ConnectionMeta;
 pub(crate) use hooks::{Hooks, Test};
 pub(crate) use target::Target;
-pub use workload::{BreakerConfig, WorkloadConfig};
+pub use workload::WorkloadConfig;
 
 use crate::Error;
 

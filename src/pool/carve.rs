@@ -26,7 +26,7 @@ impl Pool {
     pub fn carve(&self, slots: u32) -> impl Future<Output = sqlx::Result<PgPool>> + Send + use<> {
         let (pool, caller) = (self.clone(), Location::caller());
         async move {
-            let (core, workload) = (pool.0.owner.core.clone(), pool.0.workload.clone());
+            let (core, workload) = (pool.core().clone(), pool.workload().clone());
             let limits = pool.standing().limits;
             if !(1..=limits.max_size).contains(&(slots as usize)) {
                 let problem = format!(

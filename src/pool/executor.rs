@@ -3,61 +3,24 @@
 use futures_util::{StreamExt, future::BoxFuture, stream::BoxStream};
 use sqlx::{
     Describe, Either, Error, Execute, Executor, PgConnection, Postgres, Result, SqlStr,
-    error::BoxDynError,
-    postgres::{PgArguments, PgQueryResult, PgRow, PgStatement, PgTypeInfo},
+    postgres::{PgQueryResult, PgRow, PgStatement, PgTypeInfo},
 };
 
 use super::{
     Pool,
     slot::{Slot, State},
+    statement::Statement,
 };
 use crate::{
     admission::{Outcome, Retirement},
-    postgres::{Work, is_broken, is_server_trouble, may_open_transaction, unless_silent},
+    postgres::{Work, is_broken, is_server_trouble, unless_silent},
 };
-
-/// A query taken apart, since sqlx shows its text only by consuming it.
-struct Statement {
-    sql: SqlStr,
-    arguments: Option<PgArguments>,
-    prepared: Option<Box<PgStatement>>,
-    persistent: bool,
-}
-
-impl Statement {
-    fn of<'q>(mut query: impl Execute<'q, Postgres>) -> Result<Self> {
-        Ok(Self {
-            prepared: query.statement().cloned().map(Box::new),
-            arguments: query.take_arguments().map_err(Error::Encode)?,
-            persistent: query.persistent(),
-            sql: query.sql(),
-        })
-    }
-}
-
-impl Execute<'_, Postgres> for Statement {
-    fn sql(self) -> SqlStr {
-        self.sql
-    }
-
-    fn statement(&self) -> Option<&PgStatement> {
-        self.prepared.as_deref()
-    }
-
-    fn take_arguments(&mut self) -> Result<Option<PgArguments>, BoxDynError> {
-        Ok(self.arguments.take())
-    }
-
-    fn persistent(&self) -> bool {
-        self.persistent
-    }
-}
 
 impl Slot {
     /// Says whether the statement, if it runs to its end, leaves the connection clean.
     fn start(&mut self, statement: &Statement) -> bool {
         self.set(State::Busy(Work::Statement(statement.sql.clone())));
-        !may_open_transaction(statement.sql.as_str(), statement.arguments.is_some())
+        statement.leaves_clean()
     }
 
     fn end(mut self, error: Option<&Error>, leaves_clean: bool) {

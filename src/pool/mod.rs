@@ -5,6 +5,7 @@ mod executor;
 mod lease;
 mod rejection;
 mod slot;
+mod statement;
 mod transaction;
 mod wait;
 
@@ -45,7 +46,7 @@ impl Pool {
 
     /// The workload's name.
     pub fn name(&self) -> &str {
-        &self.0.workload.name
+        &self.workload().name
     }
 
     /// A handle whose calls count against this tenant's `tenant_max_size`.
@@ -145,8 +146,12 @@ impl Pool {
         &self.0.owner.core
     }
 
+    fn workload(&self) -> &Arc<Workload> {
+        &self.0.workload
+    }
+
     fn standing(&self) -> Standing<Cause> {
-        self.core().standing(self.0.workload.id)
+        self.core().standing(self.workload().id)
     }
 
     fn call(&self, location: Option<Caller>) -> Call {

@@ -53,7 +53,7 @@ impl Slot {
         let held = self.held();
         held.outcome = Outcome::Fine;
         held.connection().fresh = false;
-        held.pool.0.workload.metrics.waited(held.since - arrived);
+        held.pool.workload().metrics.waited(held.since - arrived);
     }
 
     pub fn held(&mut self) -> &mut Held {
@@ -145,7 +145,7 @@ impl Drop for Held {
                 Returned::Clean(connection)
             }
         };
-        let workload = &self.pool.0.workload;
+        let workload = self.pool.workload();
         self.pool.core().step_at(now, |ledger, step| {
             ledger.release(workload.id, self.key, returned, self.outcome, step)
         });

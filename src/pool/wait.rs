@@ -2,15 +2,14 @@
 
 use std::{
     future::poll_fn,
-    sync::Arc,
-    task::{Context, Poll},
+    pin::{Pin, pin},
+    task::{Context, Poll, ready},
     time::Instant,
 };
 
-use futures_util::pending;
 use tokio::{
     task::coop::consume_budget,
-    time::{sleep_until, timeout_at},
+    time::{Sleep, sleep_until, timeout_at},
 };
 
 use super::{
@@ -18,22 +17,38 @@ use super::{
     slot::{Slot, State},
 };
 use crate::{
-    admission::{Arrival, Call, Grant, NUDGED_FROM, Refusal, Ticket, WorkloadId},
-    core::Core,
+    admission::{Answer, Arrival, Call, Grant, Refusal, Ticket},
     postgres::{Cause, Connection, Work},
 };
 
 /// A place in the queue, given up if the caller leaves.
 struct Place<'a> {
-    core: &'a Arc<Core>,
-    id: WorkloadId,
+    pool: &'a Pool,
+    /// `None` once it has been answered.
     ticket: Option<Ticket<Box<Connection>>>,
+}
+
+impl Place<'_> {
+    fn poll(&mut self, timer: Pin<&mut Sleep>, cx: &mut Context) -> Poll<Answer<Box<Connection>>> {
+        let ticket = self.ticket.as_ref().expect("an answered place is not polled");
+        let answer = match ticket.claim(cx.waker()) {
+            Poll::Ready(answer) => answer,
+            Poll::Pending => {
+                ready!(timer.poll(cx));
+                let id = self.pool.workload().id;
+                self.pool.core().step(|ledger, step| ledger.time_out(id, ticket, step))
+            }
+        };
+        self.ticket = None;
+        Poll::Ready(answer)
+    }
 }
 
 impl Drop for Place<'_> {
     fn drop(&mut self) {
         if let Some(ticket) = self.ticket.take() {
-            self.core.step(|ledger, step| ledger.give_up(self.id, ticket, step));
+            let id = self.pool.workload().id;
+            self.pool.core().step(|ledger, step| ledger.give_up(id, ticket, step));
         }
     }
 }
@@ -56,7 +71,7 @@ impl Pool {
     }
 
     pub(super) fn try_slot(&self, caller: Caller) -> Option<Slot> {
-        let (id, call) = (self.0.workload.id, self.call(Some(caller)));
+        let (id, call) = (self.workload().id, self.call(Some(caller)));
         let grant =
             self.core().step_at(call.arrived, |ledger, step| ledger.try_grant(id, &call, step))?;
         let mut slot = Slot::new(self.clone(), grant);
@@ -72,46 +87,27 @@ impl Pool {
         call: &Call,
         now: Instant,
     ) -> sqlx::Result<Grant<Box<Connection>>> {
-        let (core, id) = (self.core(), self.0.workload.id);
+        let (core, id) = (self.core(), self.workload().id);
         let arrive = |cx: &mut Context| {
             Poll::Ready(core.step_at(now, |ledger, step| {
                 (ledger.arrive(id, call.clone(), cx.waker(), step), ledger.acquire_timeout(id))
             }))
         };
-        let (mut place, timeout) = match poll_fn(arrive).await {
+        let (ticket, timeout) = match poll_fn(arrive).await {
             (Arrival::Granted(grant), _) => return Ok(grant),
             (Arrival::Refused(refusal), _) => return Err(self.reject(refusal, call, now)),
-            (Arrival::Queued(ticket), timeout) => {
-                (Place { core, id, ticket: Some(ticket) }, timeout)
-            }
+            (Arrival::Queued(ticket), timeout) => (ticket, timeout),
         };
-        // A second try has less than the whole timeout left.
-        if timeout >= NUDGED_FROM && now == call.arrived {
-            pending!();
-        }
-        let mut timer = None;
-        let answer = poll_fn(|cx| {
-            let ticket =
-                place.ticket.as_ref().expect("a place has its ticket until it is answered");
-            if let Poll::Ready(answer) = ticket.claim(cx.waker()) {
-                return Poll::Ready(answer);
-            }
-            let timer =
-                timer.get_or_insert_with(|| Box::pin(sleep_until((call.arrived + timeout).into())));
-            timer
-                .as_mut()
-                .poll(cx)
-                .map(|()| core.step(|ledger, step| ledger.time_out(id, ticket, step)))
-        })
-        .await;
-        place.ticket = None;
+        let mut place = Place { pool: self, ticket: Some(ticket) };
+        let mut timer = pin!(sleep_until((call.arrived + timeout).into()));
+        let answer = poll_fn(|cx| place.poll(timer.as_mut(), cx)).await;
         answer.map_err(|refusal| self.reject(*refusal, call, Instant::now()))
     }
 
     fn reject(&self, refusal: Refusal<Cause>, call: &Call, now: Instant) -> sqlx::Error {
         let Some(reason) = refusal.reason else { return sqlx::Error::PoolClosed };
-        self.0.workload.metrics.rejected(reason);
-        Rejection::new(self.0.workload.name.clone(), reason, now - call.arrived, refusal).into()
+        self.workload().metrics.rejected(reason);
+        Rejection::new(self.workload().name.clone(), reason, now - call.arrived, refusal).into()
     }
 }
 
@@ -119,7 +115,7 @@ impl Slot {
     /// Says whether the slot's connection can be lent. If not, the caller needs another.
     async fn make_ready(&mut self, call: &Call) -> sqlx::Result<bool> {
         let pool = self.held().pool.clone();
-        let (core, id) = (pool.core(), pool.0.workload.id);
+        let (core, id) = (pool.core(), pool.workload().id);
         let timeout = core.ledger().acquire_timeout(id);
         self.set(State::Busy(Work::Unknown));
         match timeout_at((call.arrived + timeout).into(), self.connection().make_ready()).await {

@@ -1,12 +1,18 @@
 //! The task that does a connection's background work, which costs less than a task for each job.
 
 use futures_util::future::BoxFuture;
-use tokio::sync::oneshot;
+use tokio::{
+    runtime::{self, Handle},
+    sync::oneshot,
+};
 
 use crate::tasks::Tasks;
 
 /// Runs on the runtime that owns the connection's socket, and ends with that or the connection.
-pub(super) struct Attendant(oneshot::Sender<Order>);
+pub(super) struct Attendant {
+    orders: oneshot::Sender<Order>,
+    runtime: Option<runtime::Id>,
+}
 
 /// A job owns its connection, and so the attendant. In a lasting channel it could keep itself
 /// alive, so each order brings the channel for the next.
@@ -24,16 +30,22 @@ impl Attendant {
                 job.await;
             }
         });
-        Self(sender)
+        Self { orders: sender, runtime: current_runtime() }
     }
 
     pub fn is_gone(&self) -> bool {
-        self.0.is_closed()
+        self.orders.is_closed()
     }
 
-    pub fn errand(&mut self) -> Errand {
+    /// For a caller on another runtime or none, a stand-in is started. This one's may lie undriven,
+    /// or be the keeper's, which must stay free to cancel.
+    pub fn errand(&mut self, tasks: &Tasks) -> Errand {
         let (sender, next) = oneshot::channel();
-        Errand(std::mem::replace(&mut self.0, sender), next)
+        if current_runtime() == self.runtime {
+            Errand(std::mem::replace(&mut self.orders, sender), next)
+        } else {
+            Errand(Self::start(tasks).orders, next)
+        }
     }
 }
 
@@ -42,4 +54,8 @@ impl Errand {
     pub fn run(self, job: impl Future<Output = ()> + Send + 'static) {
         let _ = self.0.send(Order(Box::pin(job), self.1));
     }
+}
+
+fn current_runtime() -> Option<runtime::Id> {
+    Handle::try_current().ok().map(|handle| handle.id())
 }

@@ -35,8 +35,6 @@ pub(crate) struct Connection {
     /// Never lent yet. As in sqlx, `before_acquire` skips it.
     pub fresh: bool,
     attendant: Attendant,
-    /// The keeper owns its socket, since no runtime of the application was known.
-    misplaced: bool,
     unfinished: Option<Arc<Unfinished>>,
     /// Dropped once the backend is gone.
     pub farewell: Option<oneshot::Sender<()>>,
@@ -67,9 +65,8 @@ impl Connection {
 
         let attendant = Attendant::start(&backend.control.tasks);
         // A socket of the keeper's works, but each reply has to cross threads.
-        let misplaced = Tasks::is_keeper();
-        let brief = misplaced.then_some(BRIEF_LIFETIME * 10);
-        let lifetime = profile.lifetime(&backend.identity).into_iter().chain(brief).min();
+        let misplaced = Tasks::is_keeper().then_some(BRIEF_LIFETIME * 10);
+        let lifetime = profile.lifetime(&backend.identity).into_iter().chain(misplaced).min();
         let now = Instant::now();
         let vitals = Vitals {
             generation: profile.generation,
@@ -88,7 +85,6 @@ impl Connection {
             vitals,
             fresh: true,
             attendant,
-            misplaced,
             unfinished: None,
             farewell: None,
         }))
@@ -139,11 +135,7 @@ impl Connection {
     }
 
     pub fn errand(&mut self) -> Errand {
-        // Skipping a huge result there would block the very thread that has to cancel it.
-        if self.misplaced {
-            self.attendant = Attendant::start(&self.backend.control.tasks);
-        }
-        self.attendant.errand()
+        self.attendant.errand(&self.backend.control.tasks)
     }
 
     pub fn has_release_hook(&self) -> bool {
@@ -152,9 +144,12 @@ impl Connection {
 
     /// Waits out `work`, cancelling it if that is harmless, and proves the connection clean.
     pub async fn reclaim(&mut self, work: Work) -> Reclaimed {
-        let mut reclaimed = reclaim(self.home.get_mut(), &self.backend, work).await;
-        self.unfinished = reclaimed.unfinished.take();
+        let reclaimed = reclaim(self.home.get_mut(), &self.backend, work).await;
+        self.keep_unfinished(reclaimed)
+    }
 
+    fn keep_unfinished(&mut self, mut reclaimed: Reclaimed) -> Reclaimed {
+        self.unfinished = reclaimed.unfinished.take();
         reclaimed
     }
 
@@ -193,9 +188,8 @@ impl Connection {
 
     /// Waits until the transaction has ended and the connection has been reclaimed.
     pub async fn wait_for_transaction(&mut self, away: Away) -> Reclaimed {
-        let mut reclaimed = self.home.wait(away, &self.backend).await;
-        self.unfinished = reclaimed.unfinished.take();
-        reclaimed
+        let reclaimed = self.home.wait(away, &self.backend).await;
+        self.keep_unfinished(reclaimed)
     }
 
     /// Closes the socket, and waits until the backend is gone.

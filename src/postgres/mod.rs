@@ -22,7 +22,6 @@ pub(crate) use carved::carved_pool;
 pub(crate) use connection::Connection;
 pub(crate) use control::Controls;
 pub(crate) use errors::{fault, is_broken, is_server_trouble, summary};
-
 pub(crate) use profile::Profile;
 pub(crate) use reclaim::Reclaimed;
 pub(crate) use silence::unless_silent;

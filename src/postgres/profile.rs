@@ -55,8 +55,17 @@ pub(super) struct Spec {
 }
 
 impl Profile {
-    /// The profile for these settings: `running` itself if they have not changed.
-    pub fn new(
+    /// In the order of `config.workloads`. One that is `running` is kept if its settings are the same.
+    pub fn all(
+        config: &Config,
+        controls: &Controls,
+        running: impl Fn(&str) -> Option<Arc<Self>>,
+    ) -> Vec<Arc<Self>> {
+        let workloads = config.workloads.iter();
+        workloads.map(|(name, w)| Self::new(name, w, config, controls, running(name))).collect()
+    }
+
+    fn new(
         name: &str,
         workload: &WorkloadConfig,
         config: &Config,

@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 use holds::Hold;
-pub(crate) use waiters::NUDGED_FROM;
 use waiters::Waiter;
 
 use super::{
@@ -34,7 +33,6 @@ pub(super) struct Account<C: Stock> {
     pub server: Option<i64>,
     pub closed: bool,
     pub queue: Queue<Waiter<C>>,
-    nudged: Option<Instant>,
     pub holds: Slab<Hold>,
     /// Holds that back a real `PgPool`.
     pub carved: usize,
@@ -88,7 +86,6 @@ impl<C: Stock> Account<C> {
             server: None,
             closed: false,
             queue: Queue::new(),
-            nudged: None,
             holds: Slab::new(),
             carved: 0,
             shelf: Shelf::new(),
@@ -112,8 +109,6 @@ impl<C: Stock> Account<C> {
             self.outage = None;
         }
         (self.limits, self.generation) = (limits, generation);
-        // Those who wait keep the timeout that they came with.
-        self.nudged = None;
         self.queue.set_tenant_cap(limits.tenant_max_size);
         let guard = self.guard.take().filter(|guard| Some(guard.target) == limits.latency_target);
         self.guard = guard.or(limits.latency_target.map(|target| Guard::new(target, step.now)));

@@ -12,10 +12,6 @@ use crate::admission::{
     breaker::Pass, ticket::Mailbox,
 };
 
-/// With an `acquire_timeout` of this or more, a waiter needs no timer until it has been
-/// [nudged](Account::nudge). Most are served before that, and a timer costs as much as the queue.
-pub(crate) const NUDGED_FROM: Duration = Duration::from_millis(250);
-
 pub(in crate::admission) struct Waiter<C: Stock> {
     call: Call,
     pass: Pass,
@@ -91,16 +87,8 @@ impl<C: Stock> Account<C> {
         self.breaker.as_mut().map_or(Pass::default(), |breaker| breaker.pass(now))
     }
 
-    /// Wakes every waiter four times in each `acquire_timeout`, so that it sets its timer in time.
-    pub fn nudge(&mut self, step: &mut Step<C>) {
-        if self.nudged.is_none_or(|at| step.now - at >= self.limits.acquire_timeout / 4) {
-            self.nudged = Some(step.now);
-            self.queue.waiters().for_each(|waiter| waiter.mailbox.deliver(None, step));
-        }
-    }
-
     /// Takes out a waiter who has no answer.
-    pub fn leave(&mut self, key: usize, now: Instant) {
+    pub fn give_up(&mut self, key: usize, now: Instant) {
         let waiter = self.queue.remove(key);
         let waited = now - waiter.call.arrived;
         // A call that starves never ends, yet it is the one that the guard is there for.
@@ -120,7 +108,7 @@ impl<C: Stock> Account<C> {
             }
             reason => reason,
         };
-        self.leave(key, now);
+        self.give_up(key, now);
         Refusal { holders: self.oldest_holders(now), ..self.refusal(Some(reason), now) }
     }
 
@@ -170,8 +158,7 @@ impl<C: Stock> Account<C> {
                 break;
             };
             if let Some(Waiter { call, pass, mailbox }) = self.queue.pop() {
-                mailbox
-                    .deliver(Some(Ok(grant(&mut self.holds, call, pass, connection, now))), step);
+                mailbox.deliver(Ok(grant(&mut self.holds, call, pass, connection, now)), step);
             }
         }
         if let Some(connection) = in_hand {
@@ -189,7 +176,7 @@ impl<C: Stock> Account<C> {
             return;
         }
         for waiter in self.queue.clear() {
-            waiter.mailbox.deliver(Some(Err(Box::new(self.refusal(reason, step.now)))), step);
+            waiter.mailbox.deliver(Err(Box::new(self.refusal(reason, step.now))), step);
             self.tell_breaker(waiter.pass, Outcome::Unused, Duration::ZERO, step.now);
         }
     }

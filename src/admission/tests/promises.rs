@@ -41,6 +41,25 @@ fn waiters_are_served_in_the_order_they_came() {
 }
 
 #[test]
+fn those_who_leave_the_line_change_nobodys_turn() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for _ in 0..50 {
+        let mut world = World::new(None, &[sized(1)]);
+        world.arrive(call(0, ms(30)));
+        let patience = |rng: &mut fastrand::Rng| rng.bool().then(|| ms(rng.u64(..20)));
+        let plans: Vec<_> =
+            (1..=12).map(|n| Plan { patience: patience(&mut rng), ..call(0, ms(n)) }).collect();
+        for &plan in &plans {
+            world.arrive(plan);
+            world.run(ms(rng.u64(..2)));
+        }
+        world.run(ms(200));
+        let stayed = plans.iter().filter(|plan| plan.patience.is_none());
+        assert!(world.granted[1..].iter().map(|plan| plan.hold).eq(stayed.map(|plan| plan.hold)));
+    }
+}
+
+#[test]
 fn connects_that_outlast_their_callers_still_fill_the_pool() {
     let mut world = World::new(None, &[Limits { acquire_timeout: ms(50), ..sized(3) }]);
     world.connect_takes = ms(200);
