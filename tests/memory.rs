@@ -19,6 +19,17 @@ fn live() -> usize {
     stats.bytes_allocated.saturating_sub(stats.bytes_deallocated)
 }
 
+/// The fewest that a call made, since the keeper allocates now and then too.
+async fn allocations(mut call: impl AsyncFnMut()) -> usize {
+    let mut fewest = usize::MAX;
+    for _ in 0..100 {
+        let before = HEAP.stats().allocations;
+        call().await;
+        fewest = fewest.min(HEAP.stats().allocations - before);
+    }
+    fewest
+}
+
 #[tokio::test]
 async fn results_tenants_and_waiters_leave_nothing_behind() {
     let db = Db::new().await;
@@ -61,8 +72,17 @@ async fn results_tenants_and_waiters_leave_nothing_behind() {
     }
     assert_flat("a million tenants").await;
 
+    // A one-shot adds only the box that sqlx's `Executor` demands.
+    let query = || sqlx::query("select $1").bind(1);
+    let mut lease = pool.acquire().await.unwrap();
+    let bare = allocations(async || drop(query().fetch_one(&mut *lease).await.unwrap())).await;
+    drop(lease);
+    let one_shot = allocations(async || drop(query().fetch_one(&pool).await.unwrap())).await;
+    println!("allocations a query: {bare} bare, {one_shot} one-shot");
+    assert!(one_shot <= bare + 1, "{one_shot} allocations, against {bare}");
+
     // Bound values are the caller's, and are there whether or not it waits.
-    let mut queries: Vec<_> = (0..10_000).map(|_| sqlx::query("select $1").bind(1)).collect();
+    let mut queries: Vec<_> = (0..10_000).map(|_| query()).collect();
     let (_held, before) = (pool.acquire().await.unwrap(), live());
     let mut waiters: Vec<_> = queries.drain(..).map(|query| pool.execute(query)).collect();
     assert!(

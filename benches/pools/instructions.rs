@@ -3,13 +3,13 @@
 use std::process::Command;
 
 use futures_util::future::{join_all, try_join_all};
-use sqlx::{Connection, PgConnection};
+use sqlx::Connection;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::{
     Bench,
     measure::{Series, Target},
-    throughput::{CALLERS, DEFAULT, SIZE, in_transaction, pair, point},
+    throughput::{CALLERS, DEFAULT, SIZE, connections, in_transaction, pair, point},
 };
 
 /// Set in the copy of this program that runs under callgrind: the work, the contender and a URL.
@@ -51,8 +51,7 @@ pub fn obey(orders: &str) {
     let work = String::from(work).leak() as &str;
     let runtime = Builder::new_current_thread().enable_all().build().unwrap();
     let (ours, default) = runtime.block_on(pair(url));
-    let connections = try_join_all((0..SIZE).map(|_| PgConnection::connect(url)));
-    let mut bare = runtime.block_on(connections).unwrap();
+    let mut bare = runtime.block_on(connections(url));
 
     macro_rules! callers {
         ($pool:ident) => {

@@ -19,12 +19,13 @@ use sqlx_bulkhead::testing::Postgres;
 use measure::Results;
 use support::Db;
 
-const PARTS: [&str; 15] = [
+const PARTS: [&str; 16] = [
     "point",
     "latency",
     "lease",
     "transaction",
     "write",
+    "list",
     "stream",
     "policies",
     "refusal",
@@ -87,6 +88,7 @@ async fn measure(metrics: PrometheusHandle) {
             "lease" => bench.lease().await,
             "transaction" => bench.transaction().await,
             "write" => bench.write().await,
+            "list" => bench.list().await,
             "stream" => bench.stream().await,
             "policies" => bench.policies().await,
             "refusal" => bench.refusal().await,

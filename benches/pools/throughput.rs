@@ -7,7 +7,7 @@ use deadpool_postgres::tokio_postgres::NoTls;
 use futures_util::{FutureExt, TryStreamExt, future::try_join_all};
 use sqlx::{Connection, PgConnection, PgExecutor, PgPool, Row, postgres::PgPoolOptions};
 use sqlx_bulkhead::{Bulkhead, Pool};
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, Semaphore};
 
 use crate::{
     Bench,
@@ -75,9 +75,12 @@ macro_rules! on_bare {
     };
 }
 
+pub async fn connections(url: &str) -> Vec<PgConnection> {
+    try_join_all((0..SIZE).map(|_| PgConnection::connect(url))).await.unwrap()
+}
+
 async fn bare(url: &str) -> Arc<[Mutex<PgConnection>]> {
-    let connections = try_join_all((0..SIZE).map(|_| PgConnection::connect(url))).await.unwrap();
-    connections.into_iter().map(Mutex::new).collect()
+    connections(url).await.into_iter().map(Mutex::new).collect()
 }
 
 pub async fn in_transaction(mut transaction: sqlx::PgTransaction<'_>) {
@@ -105,9 +108,13 @@ impl Bench {
             deadpool_postgres::Pool::builder(manager).max_size(SIZE as usize).build().unwrap();
         let manager = PostgresConnectionManager::new(url.parse().unwrap(), NoTls);
         let bb8 = bb8::Pool::builder().max_size(SIZE).build(manager).await.unwrap();
+        let least = Arc::new((
+            Semaphore::new(SIZE as usize),
+            parking_lot::Mutex::new(connections(url).await),
+        ));
         let bare = bare(url).await;
 
-        let [ours, default, untested, deadpool, bb8, bare] = rounds(ROUNDS, [
+        let [ours, default, untested, deadpool, bb8, bare, least] = rounds(ROUNDS, [
             calls!(ours => point(&ours).await),
             calls!(default => point(&default).await),
             calls!(untested => point(&untested).await),
@@ -121,6 +128,12 @@ impl Bench {
                 assert_eq!(row.get::<_, &str>(0).len(), 32);
             }),
             on_bare!(bare, connection => point(connection).await),
+            calls!(least => {
+                let _turn = least.0.acquire().await.unwrap();
+                let mut connection = least.1.lock().pop().unwrap();
+                point(&mut connection).await;
+                least.1.lock().push(connection);
+            }),
         ])
         .await;
         for (peer, target) in [
@@ -132,6 +145,12 @@ impl Bench {
         ] {
             self.results.ratio("one-shot point queries a second", &ours, peer, target);
         }
+        self.results.ratio(
+            "its limit: those connections behind a plain semaphore",
+            &least,
+            ("bare connections", &bare),
+            Target::None,
+        );
     }
 
     fn against_default(&mut self, work: &str, [ours, theirs]: [Series; 2], target: Target) {
@@ -192,7 +211,7 @@ impl Bench {
                 on_bare!(bare, connection => {
                     in_transaction(connection.begin().await.unwrap()).await;
                     sqlx::query("SELECT $1").bind(1_i64).execute(&mut *connection).await.unwrap();
-                connection.ping().await.unwrap();
+                    connection.ping().await.unwrap();
                 }),
             ],
         )
@@ -210,6 +229,15 @@ impl Bench {
             series,
             Target::None,
         );
+    }
+
+    pub async fn list(&mut self) {
+        const LIST: &str = "select id, name from items where id between $1 and $1 + 19";
+        let series = duel!(&self.db.url, 5, pool => {
+            let rows = sqlx::query_as::<_, (i32, String)>(LIST).bind(id().min(9000));
+            assert_eq!(rows.fetch_all(pool).await.unwrap().len(), 20);
+        });
+        self.against_default("one-shot `fetch_all`s of 20 rows a second", series, Target::None);
     }
 
     pub async fn stream(&mut self) {

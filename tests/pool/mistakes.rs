@@ -37,6 +37,17 @@ async fn a_panic_or_a_drop_outside_any_runtime_loses_no_slot() {
 }
 
 #[test]
+fn a_lease_dropped_while_its_runtime_lies_idle_frees_its_locks() {
+    let (outer, idle) = (runtime(), runtime());
+    let db = outer.block_on(Db::new());
+    let (_, pool) = idle.block_on(single(&db.url, "max_size = 1"));
+    let mut lease = idle.block_on(pool.acquire()).unwrap();
+    idle.block_on(run(&mut *lease, "begin; lock t")).unwrap();
+    drop(lease);
+    outer.block_on(soon(db.run("begin; lock t; commit")));
+}
+
+#[test]
 fn a_pool_outlives_the_runtimes_that_opened_its_connections() {
     let outer = Builder::new_multi_thread().enable_all().build().unwrap();
     let db = outer.block_on(Db::new());
