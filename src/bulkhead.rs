@@ -19,13 +19,13 @@ use crate::{
 
 /// All the workloads of one application on one Postgres target.
 ///
-/// Clones share them. Once the last clone and the last [`Pool`] are dropped, and running work has
-/// finished, every connection is closed.
+/// Clones share them. Once the last clone and the last [`Pool`] are dropped, running work is left
+/// to finish and every connection is closed.
 #[derive(Clone)]
 pub struct Bulkhead(Arc<Owner>);
 
-/// What the application's handles and slots share. The keeper and jobs hold only the core, so that
-/// the last of those can close it.
+/// What the application's handles share. Slots and tasks hold only the core, so that the last
+/// handle can close it.
 pub(crate) struct Owner {
     pub core: Arc<Core>,
     /// Locked for the whole of a reconfigure.

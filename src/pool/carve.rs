@@ -47,8 +47,7 @@ impl Pool {
             // Queueing like any caller keeps every limit. Our connections then make way for sqlx's.
             let call = pool.call(Some(caller));
             let granted = (0..slots).map(|_| {
-                pool.wait(&call, call.arrived)
-                    .map_ok(|grant| Slot::new(pool.clone(), grant).into_held())
+                pool.wait(&call, call.arrived).map_ok(|grant| Slot::new(&pool, grant).into_held())
             });
             let mut holds = try_join_all(granted).await?;
             for held in &holds {

@@ -33,15 +33,22 @@ pub struct Pool(Arc<Handle>);
 
 struct Handle {
     owner: Arc<Owner>,
-    workload: Arc<Workload>,
+    lender: Arc<Lender>,
     tenant: Option<Tenant>,
+}
+
+/// Where a slot goes back to. Unlike a handle, it does not keep the bulkhead open.
+struct Lender {
+    core: Arc<Core>,
+    workload: Arc<Workload>,
 }
 
 type Caller = &'static Location<'static>;
 
 impl Pool {
     pub(crate) fn new(owner: Arc<Owner>, workload: Arc<Workload>) -> Self {
-        Self(Arc::new(Handle { owner, workload, tenant: None }))
+        let lender = Arc::new(Lender { core: owner.core.clone(), workload });
+        Self(Arc::new(Handle { owner, lender, tenant: None }))
     }
 
     /// The workload's name.
@@ -55,10 +62,10 @@ impl Pool {
     /// cheap, and an idle tenant costs nothing.
     #[must_use]
     pub fn for_tenant(&self, tenant: impl AsRef<str>) -> Self {
-        let Handle { owner, workload, .. } = &*self.0;
+        let Handle { owner, lender, .. } = &*self.0;
         Self(Arc::new(Handle {
             owner: owner.clone(),
-            workload: workload.clone(),
+            lender: lender.clone(),
             tenant: Some(tenant.as_ref().into()),
         }))
     }
@@ -143,11 +150,11 @@ impl Pool {
     }
 
     fn core(&self) -> &Arc<Core> {
-        &self.0.owner.core
+        &self.0.lender.core
     }
 
     fn workload(&self) -> &Arc<Workload> {
-        &self.0.workload
+        &self.0.lender.workload
     }
 
     fn standing(&self) -> Standing<Cause> {

@@ -1,8 +1,8 @@
 //! A granted slot. However it is dropped, it goes back, and only once the server has finished.
 
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
-use super::Pool;
+use super::{Lender, Pool};
 use crate::{
     admission::{Grant, HoldKey, Outcome, Retirement, Returned},
     postgres::{Connection, Reclaimed, Work},
@@ -23,7 +23,7 @@ pub(super) struct Slot(Option<Held>);
 
 /// On drop, gives the slot back at once. It moves into tasks, which a dying runtime just drops.
 pub(super) struct Held {
-    pub pool: Pool,
+    lender: Arc<Lender>,
     pub key: HoldKey,
     since: Instant,
     pub connection: Option<Box<Connection>>,
@@ -35,9 +35,9 @@ pub(super) struct Held {
 }
 
 impl Slot {
-    pub fn new(pool: Pool, grant: Grant<Box<Connection>>) -> Self {
+    pub fn new(pool: &Pool, grant: Grant<Box<Connection>>) -> Self {
         Self(Some(Held {
-            pool,
+            lender: pool.0.lender.clone(),
             key: grant.hold,
             since: grant.at,
             connection: Some(grant.connection),
@@ -53,7 +53,7 @@ impl Slot {
         let held = self.held();
         held.outcome = Outcome::Fine;
         held.connection().fresh = false;
-        held.pool.workload().metrics.waited(held.since - arrived);
+        held.lender.workload.metrics.waited(held.since - arrived);
     }
 
     pub fn held(&mut self) -> &mut Held {
@@ -145,8 +145,8 @@ impl Drop for Held {
                 Returned::Clean(connection)
             }
         };
-        let workload = self.pool.workload();
-        self.pool.core().step_at(now, |ledger, step| {
+        let Lender { core, workload } = &*self.lender;
+        core.step_at(now, |ledger, step| {
             ledger.release(workload.id, self.key, returned, self.outcome, step)
         });
         if self.outcome != Outcome::Unused {

@@ -54,7 +54,7 @@ impl Drop for Place<'_> {
 }
 
 impl Pool {
-    pub(super) async fn slot(mut self, caller: Option<Caller>) -> sqlx::Result<Slot> {
+    pub(super) async fn slot(&self, caller: Option<Caller>) -> sqlx::Result<Slot> {
         // An answer at once never yields, so a caller's retry loop would starve the holders.
         consume_budget().await;
         let call = self.call(caller);
@@ -62,11 +62,11 @@ impl Pool {
         loop {
             let grant = self.wait(&call, now).await?;
             let mut slot = Slot::new(self, grant);
-            if slot.connection().is_ready() || Box::pin(slot.make_ready(&call)).await? {
+            if slot.connection().is_ready() || Box::pin(slot.make_ready(self, &call)).await? {
                 slot.lend(call.arrived);
                 return Ok(slot);
             }
-            (self, now) = (slot.held().pool.clone(), Instant::now());
+            now = Instant::now();
         }
     }
 
@@ -74,7 +74,7 @@ impl Pool {
         let (id, call) = (self.workload().id, self.call(Some(caller)));
         let grant =
             self.core().step_at(call.arrived, |ledger, step| ledger.try_grant(id, &call, step))?;
-        let mut slot = Slot::new(self.clone(), grant);
+        let mut slot = Slot::new(self, grant);
         slot.connection().is_ready().then(|| {
             slot.lend(call.arrived);
             slot
@@ -113,8 +113,7 @@ impl Pool {
 
 impl Slot {
     /// Says whether the slot's connection can be lent. If not, the caller needs another.
-    async fn make_ready(&mut self, call: &Call) -> sqlx::Result<bool> {
-        let pool = self.held().pool.clone();
+    async fn make_ready(&mut self, pool: &Pool, call: &Call) -> sqlx::Result<bool> {
         let (core, id) = (pool.core(), pool.workload().id);
         let timeout = core.ledger().acquire_timeout(id);
         self.set(State::Busy(Work::Unknown));

@@ -66,9 +66,18 @@ impl Unfinished {
             progress: Mutex::default(),
         });
         if backend.cancel_after.is_some() {
-            *backend.unwatched.lock() = Some(Arc::downgrade(&this));
+            // A dying runtime can close a connection whose reclaim goes on elsewhere.
+            let earlier = backend.unwatched.lock().replace(Arc::downgrade(&this));
+            Self::watch(earlier, backend);
         }
         this
+    }
+
+    /// Hands it to the keeper, unless it has ended.
+    pub fn watch(this: Option<Weak<Self>>, backend: &Backend) {
+        if let Some(this) = this.filter(|this| this.strong_count() > 0) {
+            backend.control.tasks.on_keeper(Self::oversee(this));
+        }
     }
 
     /// No cancel is sent after this returns.
@@ -78,7 +87,7 @@ impl Unfinished {
         *progress
     }
 
-    pub async fn oversee(this: Weak<Self>) {
+    async fn oversee(this: Weak<Self>) {
         let grace = this
             .upgrade()
             .and_then(|it| Some(it.backend.cancel_after?.saturating_sub(it.since.elapsed())));

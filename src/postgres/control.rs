@@ -67,7 +67,6 @@ impl Controls {
                 session,
                 tasks: self.tasks.clone(),
                 backends: Mutex::default(),
-
                 line: tokio::sync::Mutex::default(),
             });
             self.all.lock().push(Arc::downgrade(&control));
@@ -81,12 +80,12 @@ impl Controls {
         all.iter().filter_map(Weak::upgrade).collect()
     }
 
-    /// Starts to watch the reclaims that are taking long.
+    /// Starts to watch the reclaims that are taking long, and has lost transactions looked for.
     pub fn oversee(&self) {
-        let reclaims =
-            self.backends().into_iter().filter_map(|backend| backend.unwatched.lock().take());
-        for reclaim in reclaims.filter(|reclaim| reclaim.strong_count() > 0) {
-            self.tasks.on_keeper(Unfinished::oversee(reclaim));
+        for backend in self.backends() {
+            let reclaim = backend.unwatched.lock().take();
+            Unfinished::watch(reclaim, &backend);
+            backend.bell.nudge();
         }
     }
 

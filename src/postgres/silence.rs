@@ -40,10 +40,13 @@ impl Bell {
     pub fn ring(&self) {
         self.rings.fetch_add(1, Relaxed);
         self.waiting.wake();
+    }
+
+    pub fn nudge(&self) {
         self.watching.wake();
     }
 
-    /// Waits for something that wakes nobody, by looking at each ring. One task at a time may.
+    /// Waits for something that wakes nobody, by looking at each nudge. One task at a time may.
     pub async fn until(&self, holds: impl Fn() -> bool) {
         poll_fn(|cx| {
             self.watching.register(cx.waker());

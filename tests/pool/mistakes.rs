@@ -48,6 +48,38 @@ fn a_lease_dropped_while_its_runtime_lies_idle_frees_its_locks() {
 }
 
 #[test]
+fn a_transaction_is_cancelled_though_the_runtime_that_began_it_shuts_down() {
+    let outer = Runtime::new().unwrap();
+    let db = outer.block_on(Db::new());
+    let (_, pool) = outer.block_on(single(&db.url, "max_size = 1; min_size = 1"));
+    // Each round races the keeper's tick.
+    for _ in 0..4 {
+        outer.block_on(run(&pool, "select 1")).unwrap();
+        let brief = runtime();
+        let mut transaction = brief.block_on(pool.begin()).unwrap();
+        let write = sqlx::query("insert into t select 1 from pg_sleep(60)");
+        outer.block_on(abandon(write.execute(&mut *transaction), db.until_sleeping(1)));
+        outer.block_on(async {
+            drop(transaction);
+            // Lets sqlx's return path start.
+            db.count("true").await;
+        });
+        drop(brief);
+        outer.block_on(db.until_sleeping(0));
+    }
+}
+
+#[test]
+fn the_last_handle_closes_the_rest_while_a_slot_waits_on_an_idle_runtime() {
+    let (outer, idle) = (runtime(), runtime());
+    let db = outer.block_on(Db::new());
+    let (_, pool) = idle.block_on(single(&db.url, "max_size = 5; min_size = 5"));
+    idle.block_on(async { pool.begin().await?.commit().await }).unwrap();
+    drop(pool);
+    outer.block_on(db.until_count("application_name = 'bulkhead/w'", 1));
+}
+
+#[test]
 fn a_pool_outlives_the_runtimes_that_opened_its_connections() {
     let outer = Builder::new_multi_thread().enable_all().build().unwrap();
     let db = outer.block_on(Db::new());
