@@ -65,7 +65,7 @@ impl PendingCancel {
         };
         let is_in_transaction = seen.transaction_start.is_some_and(|at| at < seen.statement_start);
         (is_in_transaction && !may_commit && self.is_rolling_back(seen, now))
-            || (!seen.wrote && !seen.write_locks && sql::is_lone_query(text))
+            || (!seen.has_written() && sql::is_lone_query(text))
     }
 
     fn is_rolling_back(&self, seen: &Activity, now: Instant) -> bool {
@@ -82,19 +82,28 @@ impl PendingCancel {
         }
     }
 
-    /// Whether the connection may be closed while its backend waits for us. An idle backend may be
-    /// waiting for a write that is still on its way.
+    /// Whether the connection may be closed while its backend waits for us.
+    ///
+    /// An idle backend may be waiting for a write or a COMMIT that is still on its way. sqlx leaves
+    /// a transaction whose `commit` was dropped in the same state as one that was itself dropped.
     pub fn is_safe_to_close(&self, seen: &Activity, read_only: bool, now: Instant) -> bool {
         if seen.active {
             return self.is_safe(seen, read_only, now);
         }
-        read_only
-            || seen.idle_in_transaction
-            || match &self.last_use {
-                LastUse::Statement(sql) => sql::is_lone_query(sql.as_str()),
-                LastUse::RollingBack | LastUse::TransactionEnded => true,
-                LastUse::WithQueuedWrite(_) | LastUse::Unknown => false,
+        match &self.last_use {
+            // The query has arrived, and the transaction that it left open will be rolled back.
+            LastUse::Statement(_) if seen.idle_in_transaction => true,
+            _ if read_only => !seen.wrote,
+            LastUse::Statement(sql) => {
+                sql::is_lone_query(sql.as_str()) && !sql::names_lasting_function(sql.as_str())
             }
+            LastUse::RollingBack | LastUse::WithQueuedWrite(_) if seen.idle_in_transaction => {
+                !seen.has_written()
+                    && !seen.text.as_deref().is_some_and(sql::names_lasting_function)
+            }
+            LastUse::RollingBack | LastUse::TransactionEnded => true,
+            LastUse::WithQueuedWrite(_) | LastUse::Unknown => false,
+        }
     }
 }
 
@@ -150,6 +159,45 @@ mod tests {
             let pending = PendingCancel { last_use, since: returned };
             let safe =
                 [false, true].map(|read_only| pending.is_safe(&seen, read_only, returned + second));
+            assert_eq!(safe, expected, "{:?}: {seen:?}", pending.last_use);
+        }
+    }
+
+    #[test]
+    fn an_idle_backend_is_given_up_only_if_no_write_can_be_on_its_way() {
+        let now = Instant::now();
+        let query = |sql: &'static str| LastUse::Statement(sql.into_sql_str());
+        let idle = Activity::default;
+        let in_transaction =
+            |text: &str| Activity { idle_in_transaction: true, text: Some(text.into()), ..idle() };
+        let wrote = || Activity { wrote: true, ..in_transaction("select f()") };
+
+        // The last use, what the server shows, and whether it is safe without and with `read_only`.
+        for (last_use, seen, expected) in [
+            (query("select 1"), idle(), [true, true]),
+            (query("select pg_notify('a', '')"), idle(), [false, true]),
+            (query("delete from t"), idle(), [false, true]),
+            (query("begin; select f()"), wrote(), [true, true]),
+            (LastUse::Unknown, idle(), [false, true]),
+            (LastUse::Unknown, in_transaction("begin"), [false, true]),
+            (LastUse::Unknown, wrote(), [false, false]),
+            (LastUse::RollingBack, idle(), [true, true]),
+            (LastUse::RollingBack, in_transaction("select 1"), [true, true]),
+            (LastUse::RollingBack, in_transaction("select pg_notify('a', '')"), [false, true]),
+            (
+                LastUse::RollingBack,
+                Activity { write_locks: true, ..in_transaction("") },
+                [false, true],
+            ),
+            (LastUse::RollingBack, wrote(), [false, false]),
+            (LastUse::WithQueuedWrite(now), idle(), [false, true]),
+            (LastUse::WithQueuedWrite(now), in_transaction("select 1"), [true, true]),
+            (LastUse::WithQueuedWrite(now), wrote(), [false, false]),
+            (LastUse::TransactionEnded, idle(), [true, true]),
+        ] {
+            let pending = PendingCancel { last_use, since: now };
+            let safe =
+                [false, true].map(|read_only| pending.is_safe_to_close(&seen, read_only, now));
             assert_eq!(safe, expected, "{:?}: {seen:?}", pending.last_use);
         }
     }

@@ -120,6 +120,13 @@ pub(super) struct Activity {
     pub text: Option<String>,
 }
 
+impl Activity {
+    /// Whether its transaction has written, on this server or to a foreign table.
+    pub fn has_written(&self) -> bool {
+        self.wrote || self.write_locks
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Signal {
     Cancel,

@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use sqlx::{Executor, postgres::PgListener};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    client::{Client, Options, Side, Way},
+    client::{Client, Options, Side, Way, on_pool},
     harness::*,
     runner::tests,
     servers,
@@ -21,6 +22,9 @@ tests![
     begin_on_a_silent_connection_tries_another,
     abandoned_work_that_is_safe_to_cancel_gives_up_its_silent_connection,
     an_abandoned_write_on_a_slow_link_is_left_to_arrive,
+    an_abandoned_commit_is_left_to_arrive,
+    an_abandoned_notify_is_left_to_arrive,
+    a_dropped_transaction_on_a_silent_connection_frees_its_locks,
 ];
 
 /// Runs a query whose reply is lost, and gives its result and how long it took.
@@ -138,4 +142,81 @@ async fn an_abandoned_write_on_a_slow_link_is_left_to_arrive() {
     .await;
     client.try_call("select 1").await.unwrap();
     assert_eq!(run.rows().await, 1);
+}
+
+/// Abandons `work` after it is sent, and before it reaches the server.
+async fn abandon_in_transit(run: &Run, work: impl Future) {
+    run.proxy.silence_workloads();
+    abandon(work, sleep(secs(1))).await;
+}
+
+/// Lets it arrive, well after the connection of an abandoned read would have been given up.
+async fn deliver_late(run: &Run) {
+    sleep(secs(6)).await;
+    run.proxy.resume();
+}
+
+/// Until the COMMIT arrives, its backend looks like that of a transaction that was only dropped.
+async fn an_abandoned_commit_is_left_to_arrive() {
+    const WRITE: &str = "insert into t values (1)";
+    let scenario = async |run: &Run, keys, begin: &'static str| {
+        let client = run.open(Options::size(1).keys(keys)).await;
+        on_pool!(client, pool => match run.way {
+            Way::Query => {
+                let mut lease = pool.acquire().await.unwrap();
+                lease.execute(begin).await.unwrap();
+                lease.execute(WRITE).await.unwrap();
+                abandon_in_transit(run, lease.execute("commit")).await;
+            }
+            Way::Lease => {
+                let mut lease = pool.acquire().await.unwrap();
+                let mut transaction = sqlx::Connection::begin_with(&mut *lease, begin).await.unwrap();
+                transaction.execute(WRITE).await.unwrap();
+                abandon_in_transit(run, transaction.commit()).await;
+            }
+            Way::Transaction => {
+                let mut transaction = pool.begin_with(begin).await.unwrap();
+                transaction.execute(WRITE).await.unwrap();
+                abandon_in_transit(run, transaction.commit()).await;
+            }
+        });
+        deliver_late(run).await;
+        client.call("select 1").await;
+        assert_eq!(run.rows().await, 1);
+    };
+    compare(async |run| scenario(run, "", "begin").await).await;
+    each_way(async |run| scenario(run, "read_only = true", "begin read write").await).await;
+}
+
+async fn an_abandoned_notify_is_left_to_arrive() {
+    let run = Run::single().await;
+    let client = run.open(Options::size(1).keys("ping_after = '1h'")).await;
+    let mut listener = PgListener::connect_with(&run.admin).await.unwrap();
+    listener.listen(&run.role).await.unwrap();
+    let notify = "select pg_notify(current_user, clock_timestamp()::text)";
+    // The first call prepares the statement, so that the second sends all of it at once.
+    client.try_call(notify).await.unwrap();
+    soon(listener.recv()).await.unwrap();
+    abandon_in_transit(&run, client.try_call(notify)).await;
+    deliver_late(&run).await;
+    soon(listener.recv()).await.unwrap();
+}
+
+/// One that has written waits for `stall_timeout`, in case its COMMIT is on its way.
+async fn a_dropped_transaction_on_a_silent_connection_frees_its_locks() {
+    let scenario = async |keys, sql| {
+        let run = Run::single().await;
+        let client = run.open(Options::size(1).keys(keys)).await;
+        let mut transaction = client.bulkhead().pool("w").unwrap().begin().await.unwrap();
+        transaction.execute(sql).await.unwrap();
+        run.proxy.silence_workloads();
+        drop(transaction);
+        soon(run.lock_table()).await.rollback().await.unwrap();
+        client.try_call("select 1").await.unwrap();
+        assert_eq!(run.rows().await, 0);
+    };
+    tokio::join!(
+        scenario("stall_timeout = '1h'", "select n from t"),
+        scenario("stall_timeout = '3s'", "insert into t values (1)")
+    );
 }

@@ -151,9 +151,14 @@ impl Proxy {
         });
     }
 
-    /// The workloads' open connections carry nothing ever again, and neither end is told.
+    /// The workloads' open connections stop carrying bytes, and neither end is told.
     pub fn silence_workloads(&self) {
         self.each(|link| _ = link.silent.fetch_or(!link.is_control, SeqCst));
+    }
+
+    /// Ends the silence of every connection, and delivers what was sent during it.
+    pub fn resume(&self) {
+        self.each(|link| link.silent.store(false, SeqCst));
     }
 
     /// Like [`silence_workloads`](Self::silence_workloads), for the open control connections.

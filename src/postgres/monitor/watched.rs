@@ -231,7 +231,7 @@ impl Watched {
             condition: Condition {
                 statement_start: Some(seen.statement_start),
                 transaction_start: None,
-                has_not_written: !seen.wrote && !seen.write_locks,
+                has_not_written: !seen.has_written(),
             },
             // The signal may come late, and hit the unlock that sqlx has queued.
             must_close: seen.advisory_locks,
