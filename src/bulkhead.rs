@@ -10,11 +10,8 @@ use std::{
 use sqlx::PgPool;
 
 use crate::{
-    admission::{
-        backoff::ConnectErrorKind,
-        limits::{Limits, MAX_SIZE},
-    },
-    check::{connection_limits, url_warnings},
+    admission::{backoff::ConnectErrorKind, limits::MAX_SIZE},
+    check::connection_limits,
     config::{Config, WorkloadConfig},
     engine::{Engine, KeepAlive},
     error::Error,
@@ -166,26 +163,22 @@ impl Bulkhead {
         }
     }
 
-    /// In the order of `config.workloads`. A running one is kept if its settings are the same.
-    fn connectors(&self, config: &Config) -> Vec<(Arc<Connector>, Limits)> {
-        let connector = |(name, workload): (&String, &WorkloadConfig)| {
-            let running = self.engine().find_workload(name).map(|running| running.connector());
-            (
-                Connector::new(name, workload, config, &self.engine().monitors, running),
-                workload.limits,
-            )
-        };
-        config.workloads.iter().map(connector).collect()
+    fn running_connector(&self, workload: &str) -> Option<Arc<Connector>> {
+        self.engine().find_workload(workload).map(|running| running.connector())
+    }
+
+    fn connectors(&self, config: &Config) -> Vec<Arc<Connector>> {
+        let running = |workload: &str| self.running_connector(workload);
+        Connector::for_each_workload(config, &self.engine().monitors, running)
     }
 
     async fn try_and_apply(&self, config: &Config) -> Result<(), Error> {
         let connectors = self.connectors(config);
-        let is_new = |(connector, _): &&(Arc<Connector>, Limits)| {
-            let running = self.engine().find_workload(connector.workload());
-            running.is_none_or(|running| !Arc::ptr_eq(&running.connector(), connector))
-        };
-        let changed: Vec<_> = connectors.iter().filter(is_new).cloned().collect();
-        let tried = preflight(&changed, MONITOR_WAIT).await;
+        let mut changed = connectors.clone();
+        changed.retain(|new| {
+            self.running_connector(new.workload()).is_none_or(|old| !Arc::ptr_eq(&old, new))
+        });
+        let tried = preflight(config, &changed, MONITOR_WAIT).await;
         if self.engine().closed.is_cancelled() {
             return Err(Error::Closed);
         }
@@ -196,8 +189,7 @@ impl Bulkhead {
         Ok(())
     }
 
-    fn apply(&self, config: &Config, connectors: Vec<(Arc<Connector>, Limits)>) {
-        let connectors: Vec<_> = connectors.into_iter().map(|(connector, _)| connector).collect();
+    fn apply(&self, config: &Config, connectors: Vec<Arc<Connector>>) {
         let bulkhead = self.engine().name();
         for limit in connection_limits(config, &connectors, 1).iter().filter(|limit| !limit.fits())
         {
@@ -207,7 +199,7 @@ impl Bulkhead {
             );
         }
         let warnings: BTreeSet<_> =
-            connectors.iter().flat_map(|it| url_warnings(it.target())).collect();
+            connectors.iter().flat_map(|it| it.target().warnings()).collect();
         warnings.iter().for_each(|warning| tracing::warn!(bulkhead, "{warning}"));
         self.engine().configure(config, connectors);
     }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::{
-    config::{Config, Target, WorkloadConfig},
+    config::Config,
     error::Error,
     postgres::{
         connector::{Connector, ServerInfo},
@@ -99,37 +99,28 @@ impl fmt::Debug for WorkloadReport {
 pub async fn check(config: &Config, replicas: u32) -> Result<Report, Error> {
     let config = config.clone().with_default_target()?;
     let monitors = Monitors::new(Arc::new(Spawner::new()));
-    let connector = |(name, workload): (&String, &WorkloadConfig)| {
-        (Connector::new(name, workload, &config, &monitors, None), workload.limits)
-    };
-    let connectors: Vec<_> = config.workloads.iter().map(connector).collect();
-    let monitor_wait = connectors.iter().map(|(_, limits)| limits.acquire_timeout).max();
-    preflight(&connectors, monitor_wait.unwrap_or_default().max(MONITOR_WAIT)).await?;
-    let workloads = connectors.iter().map(|(connector, limits)| {
-        let limitations = connector.limitations().into_iter().map(|it| it.as_str().to_owned());
-        let report = connector.server_info.get().map(|info| WorkloadReport {
-            max_size: limits.max_size,
-            target: format!("{}@{}/{}", info.role, info.address, info.database),
-            settings: info.settings.clone(),
-            warnings: limitations.chain(url_warnings(connector.target())).collect(),
-            shares_backends: info.shares_backends,
+    let connectors = Connector::for_each_workload(&config, &monitors, |_| None);
+    let timeouts = config.workloads.values().map(|workload| workload.limits.acquire_timeout);
+    preflight(&config, &connectors, timeouts.fold(MONITOR_WAIT, Duration::max)).await?;
+    let workloads =
+        config.workloads.iter().zip(&connectors).map(|((name, workload), connector)| {
+            let limitations = connector.limitations().into_iter().map(|it| it.as_str());
+            let report = connector.server_info.get().map(|info| WorkloadReport {
+                max_size: workload.limits.max_size,
+                target: format!("{}@{}/{}", info.role, info.address, info.database),
+                settings: info.settings.clone(),
+                warnings: limitations
+                    .chain(connector.target().warnings())
+                    .map(String::from)
+                    .collect(),
+                shares_backends: info.shares_backends,
+            });
+            (name.clone(), report)
         });
-        (connector.workload().to_string(), report)
-    });
-    let workloads = workloads.collect();
-    let connectors: Vec<_> = connectors.into_iter().map(|(connector, _)| connector).collect();
-    let report =
-        Report { workloads, limits: connection_limits(&config, &connectors, replicas as usize) };
+    let limits = connection_limits(&config, &connectors, replicas as usize);
+    let report = Report { workloads: workloads.collect(), limits };
     monitors.close().await;
     Ok(report)
-}
-
-/// What a URL asks for and does not get.
-pub(crate) fn url_warnings(target: &Target) -> Vec<String> {
-    let ignored = target.ignored_parameters();
-    let ignored = (!ignored.is_empty())
-        .then(|| format!("these URL parameters have no effect: {}", ignored.join(", ")));
-    target.warnings().into_iter().chain(ignored).collect()
 }
 
 /// `connectors` are in the order of `config.workloads`. Those that have not connected are left out.

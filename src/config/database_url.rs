@@ -19,8 +19,7 @@ const FORM: &str = "postgres://USER:PASSWORD@HOST:5432/DATABASE";
 pub(crate) struct DatabaseUrl {
     pub text: String,
     pub options: Arc<PgConnectOptions>,
-    /// The names of harmless parameters that have no effect.
-    pub ignored: Vec<String>,
+    /// What the URL asks for and does not get.
     pub warnings: Vec<String>,
 }
 
@@ -42,9 +41,12 @@ impl DatabaseUrl {
                 }
             }
         }
+        if !ignored.is_empty() {
+            warnings.push(format!("these URL parameters have no effect: {}", ignored.join(", ")));
+        }
         let options = PgConnectOptions::from_url(&url).map_err(malformed)?;
         let options = tls::like_libpq(least_modes.into_iter().fold(options, tls::at_least));
-        Ok(Self { text: text.to_owned(), options: Arc::new(options), ignored, warnings })
+        Ok(Self { text: text.to_owned(), options: Arc::new(options), warnings })
     }
 }
 

@@ -34,16 +34,7 @@ impl Target {
     }
 
     /// The options, unless a provider gives them.
-    pub fn fixed(&self) -> Option<&PgConnectOptions> {
-        self.stored().map(Arc::as_ref)
-    }
-
-    /// Like [`fixed`](Self::fixed), for a caller that keeps them.
-    pub fn shared_options(&self) -> Option<Arc<PgConnectOptions>> {
-        self.stored().cloned()
-    }
-
-    fn stored(&self) -> Option<&Arc<PgConnectOptions>> {
+    pub fn fixed(&self) -> Option<&Arc<PgConnectOptions>> {
         match self {
             Self::Url(url) => Some(&url.options),
             Self::Options(options) => Some(options),
@@ -51,14 +42,10 @@ impl Target {
         }
     }
 
-    /// The names of the URL's harmless parameters that have no effect.
-    pub fn ignored_parameters(&self) -> Vec<String> {
-        if let Self::Url(url) = self { url.ignored.clone() } else { Vec::new() }
-    }
-
-    /// What the URL asks for and gets only in part, in full sentences.
-    pub fn warnings(&self) -> Vec<String> {
-        if let Self::Url(url) = self { url.warnings.clone() } else { Vec::new() }
+    /// What the URL asks for and does not get.
+    pub fn warnings(&self) -> impl Iterator<Item = &str> {
+        let warnings = if let Self::Url(url) = self { &url.warnings[..] } else { &[] };
+        warnings.iter().map(String::as_str)
     }
 
     /// The options for one connect, which reads certificate files afresh.
@@ -107,7 +94,8 @@ mod tests {
     fn harmless_parameters_are_named_and_channel_binding_is_warned_of() {
         let url = "postgres://h/d?connect_timeout=5&channel_binding=require&schema=public&port=1";
         let target = Target::parse(url).unwrap();
-        assert_eq!(target.ignored_parameters(), ["connect_timeout", "schema"]);
-        assert!(matches!(&target.warnings()[..], [one] if one.contains("no channel binding")));
+        let warnings: Vec<_> = target.warnings().collect();
+        assert!(warnings[0].contains("no channel binding"));
+        assert_eq!(warnings[1..], ["these URL parameters have no effect: connect_timeout, schema"]);
     }
 }

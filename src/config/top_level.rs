@@ -85,7 +85,7 @@ impl FromValue for RejectionError {
 impl Config {
     /// The top-level `url` or connect options. `None` where a provider or `DATABASE_URL` gives them.
     pub fn connect_options(&self) -> Option<&PgConnectOptions> {
-        self.target.as_ref()?.fixed()
+        self.target.as_ref()?.fixed().map(AsRef::as_ref)
     }
 
     pub(super) fn empty() -> Self {

@@ -180,7 +180,7 @@ impl Pool {
 
     /// The workload's target, without its settings. `None` where a provider gives the options.
     pub fn connect_options(&self) -> Option<Arc<PgConnectOptions>> {
-        self.route().workload.connector().target().shared_options()
+        self.route().workload.connector().target().fixed().cloned()
     }
 
     /// Whether the bulkhead has been closed.

@@ -106,8 +106,18 @@ pub(super) struct SetUp {
 }
 
 impl Connector {
-    /// Keeps the `running` connector if the workload's settings are the same.
-    pub fn new(
+    /// One for each workload, in the order of `config.workloads`. A workload keeps its `running`
+    /// connector if its settings are the same.
+    pub fn for_each_workload(
+        config: &Config,
+        monitors: &Monitors,
+        running: impl Fn(&str) -> Option<Arc<Self>>,
+    ) -> Vec<Arc<Self>> {
+        let workloads = config.workloads.iter();
+        workloads.map(|(name, it)| Self::new(name, it, config, monitors, running(name))).collect()
+    }
+
+    fn new(
         name: &str,
         workload: &WorkloadConfig,
         config: &Config,
@@ -189,12 +199,12 @@ impl Connector {
     }
 
     /// Copies what a connect with the same session has shown.
-    pub(super) fn learn_from(&self, twin: &Self) {
-        self.activity_untracked.store(twin.activity_untracked.load(Relaxed), Relaxed);
-        if let Some(info) = twin.server_info.get() {
+    pub(super) fn learn_from(&self, other: &Self) {
+        self.activity_untracked.store(other.activity_untracked.load(Relaxed), Relaxed);
+        if let Some(info) = other.server_info.get() {
             self.server_info.get_or_init(|| info.clone());
         }
-        if let Some(&uses) = twin.uses_top_monitor.get() {
+        if let Some(&uses) = other.uses_top_monitor.get() {
             self.uses_top_monitor.get_or_init(|| uses);
         }
     }

@@ -19,6 +19,7 @@ use crate::{
         backoff::{ConnectBackoff, ConnectErrorKind},
         limits::Limits,
     },
+    config::Config,
     error::Error,
 };
 
@@ -42,25 +43,24 @@ const CONNECTION_LIMITS: &str = "
 /// A connection limit is no mistake in the config, so it only leaves that workload without a
 /// [`ServerInfo`]. The monitors are started, and given `monitor_wait` to try their own connections.
 pub(crate) async fn preflight(
-    workloads: &[(Arc<Connector>, Limits)],
+    config: &Config,
+    connectors: &[Arc<Connector>],
     monitor_wait: Duration,
 ) -> Result<(), Error> {
-    for (index, (connector, _)) in workloads.iter().enumerate() {
-        let twin =
-            workloads[..index].iter().find(|(other, _)| other.session.is_same(&connector.session));
+    for (index, connector) in connectors.iter().enumerate() {
+        let tried = connectors[..index].iter().find(|it| it.session.is_same(&connector.session));
         // The hook is told the workload's name, so it may treat each differently.
-        if let Some((twin, _)) = twin.filter(|_| connector.spec.hooks.after_connect.is_none()) {
-            connector.learn_from(twin);
+        if let Some(tried) = tried.filter(|_| connector.spec.hooks.after_connect.is_none()) {
+            connector.learn_from(tried);
             continue;
         }
-        let on_target = workloads.iter().filter(|(other, _)| other.target() == connector.target());
-        if let Some(info) =
-            connector.try_settings(on_target.map(|(_, limits)| limits).collect()).await?
-        {
+        let on_target = connectors.iter().filter(|other| other.target() == connector.target());
+        let limits = on_target.map(|other| &config.workloads[&**other.workload()].limits);
+        if let Some(info) = connector.try_settings(limits.collect()).await? {
             connector.server_info.get_or_init(|| info);
         }
     }
-    let contacts = workloads.iter().map(|(connector, _)| connector.monitor().first_contact());
+    let contacts = connectors.iter().map(|connector| connector.monitor().first_contact());
     let _ = timeout(monitor_wait, join_all(contacts)).await;
     Ok(())
 }
