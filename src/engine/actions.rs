@@ -17,7 +17,10 @@ use crate::{
         backoff::ConnectErrorKind,
         effects::{Action, Attempt, Closing, PingResult},
     },
-    postgres::{connection::Connection, connector::limit_connect, errors::ConnectError},
+    postgres::{
+        connection::Connection, connector::SHORTEST_CONNECT_LIMIT, errors::ConnectError,
+        session::limit_connect,
+    },
 };
 
 /// A runtime that runs a task within this time is busy, not blocked.
@@ -88,9 +91,10 @@ impl Open {
                 connector.take_monitors_place();
             }
         };
+        let limit = self.attempt.time_allowed.max(SHORTEST_CONNECT_LIMIT);
         let result = tokio::select! {
             biased;
-            result = limit_connect(self.attempt.time_allowed, connector.open(on_pooler_full)) => result,
+            result = limit_connect(limit, connector.open(on_pooler_full)) => result,
             () = engine.no_longer_wanted(self.attempt) => return,
         };
         workload

@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeMap,
     hash::{BuildHasher, RandomState},
-    panic::AssertUnwindSafe,
     pin::pin,
     sync::{
         Arc, LazyLock, OnceLock,
@@ -12,7 +11,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::FutureExt;
 use sqlx::{Connection as _, PgConnection, postgres::PgConnectOptions};
 use tokio::time::timeout;
 
@@ -20,7 +18,7 @@ use super::{
     backend::{Backend, Rules},
     cancel::LastUse,
     connection::Connection,
-    errors::{ConnectError, connect_error, is_broken, timed_out},
+    errors::{ConnectError, connect_error, is_broken},
     limitation::Limitation,
     monitor::{Monitor, Monitors},
     pooler::{explain_refused_options, may_be_secret},
@@ -35,7 +33,7 @@ use crate::{
 };
 
 /// A connect gets this long, however short `acquire_timeout` is.
-const SHORTEST_CONNECT_LIMIT: Duration = Duration::from_secs(5);
+pub(crate) const SHORTEST_CONNECT_LIMIT: Duration = Duration::from_secs(5);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10 * 60);
 /// Under a fleet cap an idle connection is one that another process cannot have.
 const FLEET_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -390,23 +388,6 @@ impl Connector {
             IDLE_TIMEOUT
         }))
     }
-}
-
-/// Runs a connect for at most `time_allowed`, or [`SHORTEST_CONNECT_LIMIT`] if that is longer. A
-/// panic in the application's callbacks fails it too.
-pub(crate) async fn limit_connect<T>(
-    time_allowed: Duration,
-    connect: impl Future<Output = Result<T, ConnectError>>,
-) -> Result<T, ConnectError> {
-    let limit = time_allowed.max(SHORTEST_CONNECT_LIMIT);
-    let error = match timeout(limit, AssertUnwindSafe(connect).catch_unwind()).await {
-        Ok(Ok(result)) => return result,
-        Ok(Err(_)) => {
-            sqlx::Error::Configuration("after_connect or the provider of options panicked".into())
-        }
-        Err(_) => timed_out(format!("no answer to a connect in {limit:?}")),
-    };
-    Err(connect_error(error))
 }
 
 /// Has the monitor stop the statement of an `after_connect` whose connect is given up. Otherwise

@@ -33,6 +33,10 @@ pub(crate) fn timed_out(message: impl Into<String>) -> Error {
     Error::Io(io::Error::new(io::ErrorKind::TimedOut, message.into()))
 }
 
+pub(super) fn is_timed_out(error: &Error) -> bool {
+    matches!(error, Error::Io(error) if error.kind() == io::ErrorKind::TimedOut)
+}
+
 /// rustls reports a bad certificate as invalid data on the socket.
 fn is_tls(error: &Error) -> bool {
     match error {

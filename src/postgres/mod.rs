@@ -14,7 +14,7 @@ mod pooler;
 pub(crate) mod preflight;
 mod probe;
 pub(crate) mod release;
-mod session;
+pub(crate) mod session;
 pub(crate) mod solo_pool;
 pub(crate) mod sql;
 mod stall;

@@ -10,9 +10,9 @@ use sqlx::{Connection, PgConnection};
 use tokio::time::{sleep, timeout};
 
 use super::{
-    connector::{Connector, ServerInfo, limit_connect},
+    connector::{Connector, SHORTEST_CONNECT_LIMIT, ServerInfo},
     errors::{Cause, ConnectError, connect_error, from_server},
-    session::Identity,
+    session::{Identity, limit_connect},
 };
 use crate::{
     admission::{
@@ -73,11 +73,11 @@ impl Connector {
         let fail_fast_after = on_target.iter().filter_map(|limits| limits.fail_fast_after).min();
         let outage_wait =
             fail_fast_after.map_or(acquire_timeout, |after| after.min(acquire_timeout));
+        let limit = acquire_timeout.max(SHORTEST_CONNECT_LIMIT);
         let (began, mut backoff) = (Instant::now(), None);
         loop {
             let started = Instant::now();
-            let (kind, cause) = match limit_connect(acquire_timeout, self.read_server_info()).await
-            {
+            let (kind, cause) = match limit_connect(limit, self.read_server_info()).await {
                 Ok(info) => return Ok(Some(info)),
                 Err(error) => error,
             };

@@ -6,6 +6,7 @@
 use std::{
     collections::BTreeMap,
     hash::BuildHasher,
+    panic::AssertUnwindSafe,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -13,10 +14,15 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::FutureExt;
 use sqlx::{ConnectOptions, FromRow, PgConnection, postgres::PgConnectOptions};
-use tokio::sync::OnceCell;
+use tokio::{sync::OnceCell, time::timeout};
 
-use super::{limitation::Limitation, pooler};
+use super::{
+    errors::{ConnectError, connect_error, timed_out},
+    limitation::Limitation,
+    pooler,
+};
 use crate::config::{Pooler, Target};
 
 /// sqlx sends these itself, and Postgres lets those win over the start-up `options`.
@@ -255,6 +261,21 @@ impl Session {
         });
         settings
     }
+}
+
+/// Runs a connect for at most `limit`. A panic in the application's callbacks fails it too.
+pub(crate) async fn limit_connect<T>(
+    limit: Duration,
+    connect: impl Future<Output = Result<T, ConnectError>>,
+) -> Result<T, ConnectError> {
+    let error = match timeout(limit, AssertUnwindSafe(connect).catch_unwind()).await {
+        Ok(Ok(result)) => return result,
+        Ok(Err(_)) => {
+            sqlx::Error::Configuration("after_connect or the provider of options panicked".into())
+        }
+        Err(_) => timed_out(format!("no answer to a connect in {limit:?}")),
+    };
+    Err(connect_error(error))
 }
 
 /// Sets these for the rest of the session.

@@ -3,7 +3,7 @@
 use std::thread;
 
 use futures_util::FutureExt;
-use sqlx_bulkhead::{Bulkhead, Reason};
+use sqlx_bulkhead::{Bulkhead, Config, Reason, Status, WorkloadConfig};
 use tokio::time::sleep;
 
 use crate::{
@@ -23,6 +23,8 @@ tests![
     one_connect_of_ten_is_dropped,
     connects_are_dropped_while_asking_for_tls,
     connects_fail_while_a_connection_works,
+    every_second_connect_meets_a_server_that_is_starting_up,
+    health_reports_a_provider_that_panics_without_any_call,
     a_connect_that_hangs_is_hedged_where_there_is_room,
     a_connect_that_hangs_makes_way_for_a_later_caller,
     a_timeout_during_a_connect_is_no_outage_and_the_connect_goes_on,
@@ -227,4 +229,24 @@ async fn a_connect_that_fails_after_reconfigure_is_not_charged_to_the_new_target
     let is_blameless = || state(&bulkhead, "w").connect_error.is_none();
     let call = async { tokio::join!(support::run(&pool, "select 1"), sleep(secs(6))).0 };
     always("the new target has no connect error", is_blameless, call).await.unwrap();
+}
+
+/// As behind a load balancer. Each connect that we make in order to learn the cause succeeds, so
+/// only the bound on those tries lets sqlx's own retry through.
+async fn every_second_connect_meets_a_server_that_is_starting_up() {
+    compare(async |run| {
+        let client = run.open(Options::size(1).timeout(secs(8)).lazy()).await;
+        run.proxy.plan_connects([Some(ConnectFault::StartingUp), None].repeat(10_000));
+        client.call("select 1").await;
+    })
+    .await;
+}
+
+async fn health_reports_a_provider_that_panics_without_any_call() {
+    // Unlike `panic!`, this prints nothing.
+    let provide = || async { std::panic::resume_unwind(Box::new("the vault is sealed")) };
+    let builder = Config::builder().workload("w", WorkloadConfig::new(1));
+    let config = builder.connect_options_provider(provide).build().unwrap();
+    let bulkhead = Bulkhead::connect_lazy(config).unwrap();
+    until("health is down", async || bulkhead.snapshot().status == Status::Down).await;
 }

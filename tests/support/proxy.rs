@@ -30,6 +30,8 @@ pub enum ConnectFault {
     Drop,
     /// It is accepted and never answered.
     Hang,
+    /// It gets the answer of a server that is starting up, which sqlx's pool retries by itself.
+    StartingUp,
 }
 
 enum Socket {
@@ -44,7 +46,7 @@ struct Shared {
     /// Zero while control connections go to `target` like the others.
     control_target: AtomicU16,
     links: Mutex<Vec<Arc<Link>>>,
-    workload_faults: Mutex<VecDeque<ConnectFault>>,
+    workload_faults: Mutex<VecDeque<Option<ConnectFault>>>,
     control_fault: Mutex<Option<ConnectFault>>,
     connects: AtomicUsize,
     workload_connects: AtomicUsize,
@@ -128,7 +130,12 @@ impl Proxy {
 
     /// The workloads' next `count` connects meet `fault`. This replaces any earlier order.
     pub fn fail_next_connects(&self, count: usize, fault: ConnectFault) {
-        *self.shared.workload_faults.lock().unwrap() = vec![fault; count].into();
+        self.plan_connects(vec![Some(fault); count]);
+    }
+
+    /// Like [`fail_next_connects`](Self::fail_next_connects). A `None` lets that connect through.
+    pub fn plan_connects(&self, faults: Vec<Option<ConnectFault>>) {
+        *self.shared.workload_faults.lock().unwrap() = faults.into();
     }
 
     /// Every new control connection meets `fault`, until this is called with `None`.
@@ -239,7 +246,7 @@ impl Shared {
         let fault = if is_control {
             *self.control_fault.lock().unwrap()
         } else {
-            let fault = self.workload_faults.lock().unwrap().pop_front();
+            let fault = self.workload_faults.lock().unwrap().pop_front().flatten();
             self.workload_connects.fetch_add(1, SeqCst);
             fault
         };
@@ -247,6 +254,12 @@ impl Shared {
             // Read first, so that the client sees an orderly close and not a reset.
             Some(ConnectFault::Drop) => return (&client).read(&mut startup).map(drop),
             Some(ConnectFault::Hang) => return io::copy(&mut &client, &mut io::sink()).map(drop),
+            Some(ConnectFault::StartingUp) => {
+                (&client).read_exact(&mut startup[..length])?;
+                let fields = b"SFATAL\0VFATAL\0C57P03\0Mthe database system is starting up\0\0";
+                let length = (4 + fields.len() as u32).to_be_bytes();
+                return (&client).write_all(&[b"E", &length[..], fields].concat());
+            }
             None => thread::sleep(delay),
         }
         let target = match self.control_target.load(SeqCst) {

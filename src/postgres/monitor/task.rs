@@ -9,6 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::TryFutureExt;
 use tokio::time::{sleep, timeout};
 
 use super::{
@@ -19,9 +20,9 @@ use crate::{
     admission::backoff::ConnectErrorKind,
     postgres::{
         control::{BackendStatus, Condition, Control, Signal},
-        errors::{ConnectError, connect_error, is_broken, timed_out},
+        errors::{ConnectError, connect_error, is_broken, is_timed_out},
         locks::LockQueues,
-        session::Identity,
+        session::{Identity, limit_connect},
         sql,
     },
 };
@@ -31,6 +32,7 @@ const TICK: Duration = Duration::from_millis(50);
 const PING_EVERY: Duration = Duration::from_secs(1);
 /// A wait for a lock is named once two readings have shown it.
 const LOCK_WAIT_NAMED_AFTER: Duration = Duration::from_millis(250);
+/// Shorter than a workload's, since it decides how soon health shows a silent server.
 const SHORTEST_CONNECT_LIMIT: Duration = Duration::from_secs(3);
 
 /// Runs until the monitor is no longer wanted.
@@ -349,23 +351,18 @@ impl<'a> Task<'a> {
     async fn connect(&mut self) {
         let monitor = self.monitor;
         let limit = monitor.state.lock().connect_within.max(SHORTEST_CONNECT_LIMIT);
-        let mut is_logged_in = false;
+        let (mut is_logged_in, may_be_queued) = (false, monitor.endpoint().may_queue_connects());
         let connect = async {
             let connection = monitor.session.connect(":control").await?;
             is_logged_in = true;
             Control::initialize(&monitor.session, connection).await
         };
-        let result = match timeout(limit, connect).await {
-            Ok(result) => result.map_err(connect_error),
-            Err(_) => {
-                let is_queued = is_logged_in && monitor.endpoint().may_queue_connects();
-                let kind =
-                    if is_queued { ConnectErrorKind::Limit } else { ConnectErrorKind::Transient };
-                Err((kind, Arc::new(timed_out(format!("no answer to a connect in {limit:?}")))))
-            }
-        };
-        match result {
+        match limit_connect(limit, connect.map_err(connect_error)).await {
             Ok(control) => self.connected(control).await,
+            // A pooler logs a client in by itself, and then has it wait for a backend.
+            Err((_, cause)) if is_logged_in && may_be_queued && is_timed_out(&cause) => {
+                self.failed((ConnectErrorKind::Limit, cause))
+            }
             Err(error) => self.failed(error),
         }
     }
