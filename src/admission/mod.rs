@@ -14,6 +14,7 @@ mod idle;
 pub(crate) mod limits;
 mod queue;
 pub(crate) mod reason;
+mod run_guards;
 pub(crate) mod scheduler;
 mod slow_lane;
 mod standing_queue;
@@ -21,7 +22,6 @@ pub(crate) mod statements;
 pub(crate) mod stats;
 #[cfg(test)]
 mod tests;
-mod throttle;
 pub(crate) mod types;
 pub(crate) mod wait;
 mod workload;

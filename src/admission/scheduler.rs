@@ -12,8 +12,8 @@ use super::{
     effects::{Attempt, Closing, Effects, PingResult},
     limits::Limits,
     reason::Reason,
+    run_guards::run_guards,
     stats::{StatementStats, WorkloadStats},
-    throttle::run_guards,
     types::{
         AtHand, CloseReason, Ended, Holder, Permit, Pooled, RejectionDetails, Request, Returned,
         SlotKey, WorkloadId,

@@ -7,6 +7,7 @@ pub(crate) mod connection;
 pub(crate) mod connector;
 mod control;
 pub(crate) mod errors;
+mod lexer;
 pub(crate) mod limitation;
 pub(crate) mod locks;
 pub(crate) mod monitor;

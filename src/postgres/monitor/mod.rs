@@ -4,6 +4,7 @@
 //! exit. It only advises: no caller or connect waits for it, and if it cannot connect or cannot
 //! see, calls go on as they would on a `PgPool`.
 
+mod round;
 mod task;
 mod watched;
 
@@ -28,6 +29,7 @@ use super::{
 };
 use crate::runtime::{Spawner, restart_on_panic};
 
+const TICK: Duration = Duration::from_millis(50);
 /// It keeps its control connection this long after it was last wanted.
 const LINGERS: Duration = Duration::from_secs(3);
 /// It leaves its place on the server to a workload for this long after that last needed it.
