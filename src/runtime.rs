@@ -112,11 +112,11 @@ impl Spawner {
         });
     }
 
-    /// Runs `task`, unless its runtime stops running tasks for `patience`. The background thread
+    /// Runs `task`, unless its runtime stops running tasks for `blocked_after`. The background thread
     /// then drops it, since a task that has opened a socket cannot move to another runtime.
     pub async fn drop_if_blocked(
         self: Arc<Self>,
-        patience: Duration,
+        blocked_after: Duration,
         task: BoxFuture<'static, ()>,
     ) {
         let shared = Arc::new((Mutex::new(Some(task)), AtomicWaker::new()));
@@ -124,7 +124,7 @@ impl Spawner {
         self.on_background(async move {
             sleep(TAKEN_OVER_AFTER).await;
             while watched.strong_count() > 0 {
-                let is_blocked = timeout(patience, runtime.spawn(async {})).await.is_err();
+                let is_blocked = timeout(blocked_after, runtime.spawn(async {})).await.is_err();
                 if let Some((task, waker)) = watched.upgrade().filter(|_| is_blocked).as_deref() {
                     drop(task.try_lock().and_then(|mut task| task.take()));
                     waker.wake();

@@ -15,7 +15,7 @@ use super::{
     run_guards::run_guards,
     stats::{StatementStats, WorkloadStats},
     types::{
-        AtHand, CloseReason, Ended, Holder, Permit, Pooled, RejectionDetails, Request, Returned,
+        CloseReason, Ended, Holder, Incoming, Permit, Pooled, RejectionDetails, Request, Returned,
         SlotKey, WorkloadId,
     },
     wait::{Answer, Arrival, WaitHandle},
@@ -141,8 +141,8 @@ impl<C: Pooled> Scheduler<C> {
             self.ping_idle(id, effects);
         }
         self.workloads[id.0].end_call(key, ended, effects.now);
-        let at_hand = self.workloads[id.0].accept_returned(returned, effects);
-        self.dispatch(id, at_hand.map(AtHand::Returned), effects);
+        let incoming = self.workloads[id.0].accept_returned(returned, effects);
+        self.dispatch(id, incoming.map(Incoming::Returned), effects);
     }
 
     /// Turns a slot into one that backs a real `PgPool`. Its owner closes the connection.
@@ -158,8 +158,8 @@ impl<C: Pooled> Scheduler<C> {
 
     /// Ends a connect that succeeded.
     pub fn opened(&mut self, attempt: Attempt, connection: C, effects: &mut Effects<C>) {
-        let at_hand = self.workloads[attempt.workload.0].opened(attempt, connection, effects);
-        self.dispatch(attempt.workload, at_hand.map(AtHand::Verified), effects);
+        let incoming = self.workloads[attempt.workload.0].opened(attempt, connection, effects);
+        self.dispatch(attempt.workload, incoming.map(Incoming::Verified), effects);
     }
 
     /// Ends a connect that failed. It was made with the settings of `generation`.
@@ -188,12 +188,12 @@ impl<C: Pooled> Scheduler<C> {
         result: PingResult,
         effects: &mut Effects<C>,
     ) {
-        let at_hand =
+        let incoming =
             self.workloads[attempt.workload.0].pinged(attempt, connection, result, effects);
         if result == PingResult::Failed {
             self.ping_idle(attempt.workload, effects);
         }
-        self.dispatch(attempt.workload, at_hand.map(AtHand::Verified), effects);
+        self.dispatch(attempt.workload, incoming.map(Incoming::Verified), effects);
     }
 
     /// Whether to give up a connect or a ping that has had its time, for the sake of a waiter.
@@ -270,9 +270,14 @@ impl<C: Pooled> Scheduler<C> {
 
     /// Serves a workload's waiters, and opens the connections that it lacks.
     /// It follows every event that may have freed a slot or changed the queue.
-    fn dispatch(&mut self, id: WorkloadId, at_hand: Option<AtHand<C>>, effects: &mut Effects<C>) {
+    fn dispatch(
+        &mut self,
+        id: WorkloadId,
+        incoming: Option<Incoming<C>>,
+        effects: &mut Effects<C>,
+    ) {
         let workload = &mut self.workloads[id.0];
-        workload.serve(at_hand, effects);
+        workload.serve(incoming, effects);
         debug_assert!(workload.is_consistent());
         match (workload.wanted(effects.now), &mut self.budget) {
             (0, _) => {}

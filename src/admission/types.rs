@@ -70,7 +70,7 @@ pub(crate) enum Returned<C> {
 }
 
 /// A working connection that is not yet counted as idle or in use.
-pub(super) enum AtHand<C> {
+pub(super) enum Incoming<C> {
     /// A caller gave it back. If it was not used, it may be due for a ping.
     Returned(C),
     /// It comes straight from a connect or a ping.

@@ -37,10 +37,10 @@ impl Engine {
                 Action::Open(attempt) => {
                     // A connect on a blocked runtime would keep its place from callers on others.
                     let timeout = self.scheduler().limits(attempt.workload).acquire_timeout;
-                    let patience = (timeout / 2).max(BLOCKED_AFTER);
+                    let blocked_after = (timeout / 2).max(BLOCKED_AFTER);
                     let open = Open { engine, attempt, result: None }.run().boxed();
                     self.spawner.on_application(
-                        self.spawner.clone().drop_if_blocked(patience, open).boxed(),
+                        self.spawner.clone().drop_if_blocked(blocked_after, open).boxed(),
                     )
                 }
                 Action::Ping(attempt, connection) => {
@@ -88,7 +88,7 @@ impl Open {
             let is_in_need =
                 engine.step(|scheduler, effects| scheduler.make_room_on_server(id, effects));
             if std::mem::replace(&mut has_asked, true) && is_in_need {
-                connector.take_monitors_place();
+                connector.pause_monitor();
             }
         };
         let limit = self.attempt.time_allowed.max(SHORTEST_CONNECT_LIMIT);
@@ -115,14 +115,14 @@ impl Drop for Open {
             }
             Some((generation, Err(error))) => {
                 let is_at_limit = error.0 == ConnectErrorKind::Limit;
-                let needs_monitors_place = engine.step(|scheduler, effects| {
+                let must_pause_monitor = engine.step(|scheduler, effects| {
                     scheduler.connect_failed(attempt, generation, error, effects);
                     is_at_limit
                         && scheduler.make_room_on_server(id, effects)
                         && scheduler.is_at_connection_limit(id)
                 });
-                if needs_monitors_place {
-                    engine.workload(id).connector().take_monitors_place();
+                if must_pause_monitor {
+                    engine.workload(id).connector().pause_monitor();
                 }
             }
         }
@@ -168,10 +168,10 @@ impl Close {
         let Closing { workload, reason, keeps_slot } = self.closing;
         self.engine.workload(workload).metrics.closed(reason);
         // A caller who is waiting for this slot must still have time to connect.
-        let patience =
+        let answer_within =
             (self.engine.scheduler().limits(workload).acquire_timeout / 2).min(LONGEST_UNSEEN);
-        self.connection.close(reason, keeps_slot, patience).await;
-        let exit = self.connection.report_exit(patience);
+        self.connection.close(reason, keeps_slot, answer_within).await;
+        let exit = self.connection.report_exit(answer_within);
         drop(self);
         if let Some(exit) = exit {
             exit.await;

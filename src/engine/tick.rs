@@ -11,7 +11,7 @@ use std::{
 use tokio::time::timeout;
 
 use super::{Engine, workload::Workload};
-use crate::{postgres::monitor::ServerNews, runtime::restart_on_panic};
+use crate::{postgres::monitor::ServerEvent, runtime::restart_on_panic};
 
 const TICK: Duration = Duration::from_millis(50);
 /// While callers wait for a connect, or someone waits for a close.
@@ -112,14 +112,14 @@ impl Engine {
         let monitor = connector.monitor();
         monitor.keep_running();
         workload.note_yields(monitor.take_yields(&workload.name));
-        let news = monitor
-            .news()
-            .filter(|&(number, _)| workload.last_news.swap(number, Relaxed) != number);
-        match news {
-            Some((_, ServerNews::Found)) => {
+        let event = monitor
+            .event()
+            .filter(|&(number, _)| workload.last_event.swap(number, Relaxed) != number);
+        match event {
+            Some((_, ServerEvent::Found)) => {
                 self.step(|scheduler, effects| scheduler.server_found(workload.id, effects))
             }
-            Some((_, ServerNews::Lost(error))) => {
+            Some((_, ServerEvent::Lost(error))) => {
                 self.step(|scheduler, effects| scheduler.server_lost(workload.id, error, effects))
             }
             None => {}

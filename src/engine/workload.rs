@@ -24,8 +24,8 @@ pub(crate) struct Workload {
     failures: Mutex<Failures>,
     yields: AtomicU64,
     pub(super) log: Mutex<Log>,
-    /// The number of the monitor's last news that the scheduler was told.
-    pub(super) last_news: AtomicU64,
+    /// The number of the monitor's last event that the scheduler was told.
+    pub(super) last_event: AtomicU64,
 }
 
 impl Workload {
@@ -38,7 +38,7 @@ impl Workload {
             failures: Mutex::default(),
             yields: AtomicU64::new(0),
             log: Mutex::default(),
-            last_news: AtomicU64::new(0),
+            last_event: AtomicU64::new(0),
         }
     }
 

@@ -78,7 +78,7 @@ pub(super) struct Exit {
     /// Our end of its socket is closed, so if it still waits for us it has missed that, and is terminated.
     pub socket_is_closed: bool,
     /// How long the waiter is kept without an answer from the server.
-    pub patience: Duration,
+    pub answer_within: Duration,
     /// Dropped in order to release the waiter.
     pub waiter: Option<oneshot::Sender<()>>,
 }

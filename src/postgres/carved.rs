@@ -8,7 +8,7 @@ use sqlx::{PgPool, postgres::PgPoolOptions};
 use super::connector::Connector;
 
 /// How long a carved connection's backend is waited for, while the server gives no answer.
-const PATIENCE: Duration = Duration::from_secs(5);
+const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 
 impl Connector {
     /// `may_connect` is asked about each new connection. It is given a future that ends when that
@@ -32,7 +32,7 @@ impl Connector {
                     let set_up =
                         set_up.map_err(|(_, cause)| sqlx::Error::Configuration(cause.into()))?;
                     let backend = connector.watch(set_up.identity);
-                    let exit = connector.monitor().wait_for_exit(&backend, false, PATIENCE);
+                    let exit = connector.monitor().wait_for_exit(&backend, false, ANSWER_WITHIN);
                     if may_connect(exit.boxed()) { Ok(()) } else { Err(sqlx::Error::PoolClosed) }
                 })
             });

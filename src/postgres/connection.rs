@@ -117,25 +117,33 @@ impl Connection {
     }
 
     /// Closes the socket. If the backend `may_be_running` a statement, this also waits until it has
-    /// exited, or until the server has given the monitor no answer for `patience`.
-    pub async fn close(&mut self, reason: CloseReason, may_be_running: bool, patience: Duration) {
+    /// exited, or until the server has given the monitor no answer for `answer_within`.
+    pub async fn close(
+        &mut self,
+        reason: CloseReason,
+        may_be_running: bool,
+        answer_within: Duration,
+    ) {
         if let Some(connection) = self.pool.detach() {
             let _ = timeout(GOODBYE_WITHIN, connection.close()).await;
         }
         let backend = &self.reuse.backend;
         if may_be_running {
             backend.abandon(LastUse::Unknown);
-            self.monitor.wait_for_exit(backend, true, patience).await;
+            self.monitor.wait_for_exit(backend, true, answer_within).await;
         } else if reason == CloseReason::Broken {
             // Nothing waits for this backend, but if it did not see the socket close, it must be terminated.
-            drop(self.monitor.wait_for_exit(backend, true, patience));
+            drop(self.monitor.wait_for_exit(backend, true, answer_within));
         }
     }
 
     /// After [`close`](Self::close), tells a caller of `Lease::close` once the backend has exited.
-    pub fn report_exit(&mut self, patience: Duration) -> Option<impl Future<Output = ()> + use<>> {
+    pub fn report_exit(
+        &mut self,
+        answer_within: Duration,
+    ) -> Option<impl Future<Output = ()> + use<>> {
         let closed_tx = self.closed_tx.take()?;
-        let exit = self.monitor.wait_for_exit(&self.reuse.backend, true, patience);
+        let exit = self.monitor.wait_for_exit(&self.reuse.backend, true, answer_within);
         Some(async {
             exit.await;
             drop(closed_tx);

@@ -241,19 +241,19 @@ impl Control {
     pub async fn signal(
         &mut self,
         signal: Signal,
-        targets: &[(&Identity, Condition)],
+        requests: &[(&Identity, Condition)],
     ) -> sqlx::Result<Vec<bool>> {
         let sql = match signal {
             Signal::Cancel => signal!("pg_cancel_backend"),
             Signal::Terminate => signal!("pg_terminate_backend"),
         };
-        let (backends, conditions): (Vec<_>, Vec<_>) = targets.iter().copied().unzip();
+        let (backends, conditions): (Vec<_>, Vec<_>) = requests.iter().copied().unzip();
         let query = self
             .about(sql, &backends, conditions.iter().any(|it| it.has_not_written))
             .bind(conditions.iter().map(|it| it.statement_start).collect::<Vec<_>>())
             .bind(conditions.iter().map(|it| it.transaction_start).collect::<Vec<_>>())
             .bind(conditions.iter().map(|it| it.has_not_written).collect::<Vec<_>>());
-        let mut sent = vec![false; targets.len()];
+        let mut sent = vec![false; requests.len()];
         for row in self.fetch(query).await? {
             sent[position(&row)?] = row.try_get(1)?;
         }

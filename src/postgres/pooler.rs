@@ -19,7 +19,7 @@ const READS_WITHIN: Duration = Duration::from_secs(1);
 /// The second connect gets this long. It may be waiting for the first one's place in a small pool.
 const SECOND_CONNECT_WITHIN: Duration = Duration::from_secs(2);
 
-pub(super) fn refusal(message: impl Into<String>) -> Error {
+pub(super) fn setup_error(message: impl Into<String>) -> Error {
     Error::Configuration(message.into().into())
 }
 
@@ -103,12 +103,12 @@ pub(super) async fn require_tracked_statements(connection: &mut PgConnection) ->
     transaction.clear_cached_statements().await?;
     transaction.rollback().await?;
     if is_untracked {
-        Err(refusal(
+        Err(setup_error(
             "the pooler does not track prepared statements, so queries could return another client's rows; \
              use PgBouncer 1.21 or later with max_prepared_statements above 0, or a session-mode pool",
         ))
     } else if !has_cache {
-        Err(refusal(
+        Err(setup_error(
             "with a statement cache of 0 sqlx sends unnamed statements, which can return another client's rows \
              through a transaction-mode pooler; remove statement-cache-capacity=0",
         ))
@@ -154,7 +154,7 @@ pub(super) async fn require_role_settings(
     if fixes.is_empty() {
         return Ok(());
     }
-    Err(refusal(format!(
+    Err(setup_error(format!(
         "behind a transaction-mode pooler a workload's settings come from its role, and this role's differ; \
          run {} then have the pooler reconnect. Workloads with different settings each need a role and a `url` of their own",
         fixes.join(" ")
@@ -182,7 +182,7 @@ pub(super) fn explain_refused_options(error: Error) -> Error {
 }
 
 pub(super) fn undeclared(sign: &str) -> Error {
-    refusal(format!(
+    setup_error(format!(
         "{sign}, so a pooler such as PgBouncer is in the way, and timeouts or read_only would be lost; \
          set pooler = \"session\" or pooler = \"transaction\", by its mode, or else connect to Postgres itself"
     ))

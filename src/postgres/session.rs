@@ -163,7 +163,7 @@ impl Session {
             return Ok(options.options(&self.settings).options([("bulkhead.marker", "on")]));
         }
         if options.get_options().is_some() {
-            return Err(pooler::refusal(
+            return Err(pooler::setup_error(
                 "a pooler refuses or drops the `options` of the URL or of PGOPTIONS; move them to the workload's `settings`",
             ));
         }
@@ -183,11 +183,11 @@ impl Session {
         let test = async || {
             let shared = self.shares_backends(connection).await?;
             match (shared, self.endpoint.has_fixed_backends()) {
-                (Some(true), true) => Err(pooler::refusal(
+                (Some(true), true) => Err(pooler::setup_error(
                     "backends change between transactions, so this is a transaction-mode pooler, where our settings \
                      would reach other clients; set pooler = \"transaction\", or use a session-mode pool",
                 )),
-                (Some(false), false) => Err(pooler::refusal(
+                (Some(false), false) => Err(pooler::setup_error(
                     "each connection keeps its backend, so this is no transaction-mode pooler; \
                      set pooler = \"session\", or remove the key for Postgres itself",
                 )),
@@ -197,7 +197,7 @@ impl Session {
             .map(|()| shared.is_some())
         };
         match self.endpoint.pooler_confirmed.get_or_try_init(test).await {
-            Err(error) if pooler::is_statement_mode(&error) => Err(pooler::refusal(
+            Err(error) if pooler::is_statement_mode(&error) => Err(pooler::setup_error(
                 "the pooler is in statement mode, which allows no transactions; use a pool in session or transaction mode",
             )),
             result => result.map(drop),

@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use super::watchdog::{AtStake, Silence};
 
-/// How long a sign must hold, so that TCP has had time to resend a lost reply.
+/// How long a state must hold, so that TCP has had time to resend a lost reply.
 const CONFIRMED_AFTER: Duration = Duration::from_secs(1);
 /// For the probe of a returned connection, while its backend cannot be seen.
 const PROBE_LIMIT: Duration = Duration::from_secs(8);
 
 /// What the monitor has seen of a backend while its socket was silent.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Sign {
+pub(super) enum BackendState {
     Working,
     /// It is waiting for us. `safe_to_close` says that its caller has left, and nothing would be lost.
     AwaitsUs {
@@ -28,8 +28,8 @@ pub(super) enum Sign {
 pub(super) struct Stall {
     pub at_stake: AtStake,
     pub caller_has_left: bool,
-    pub sign: Sign,
-    /// For how long that sign has held.
+    pub state: BackendState,
+    /// For how long that state has held.
     pub held_for: Duration,
     pub stall_timeout: Option<Duration>,
     pub statement_timeout: Option<Duration>,
@@ -38,17 +38,21 @@ pub(super) struct Stall {
 impl Stall {
     pub fn verdict(&self) -> Option<Silence> {
         let is_harmless = self.at_stake == AtStake::Nothing;
-        let (why, limit) = match self.sign {
-            Sign::Working => return None,
-            Sign::Gone => (Silence::Gone, CONFIRMED_AFTER),
-            Sign::AwaitsUs { safe_to_close } if safe_to_close || is_harmless => {
+        let (why, limit) = match self.state {
+            BackendState::Working => return None,
+            BackendState::Gone => (Silence::Gone, CONFIRMED_AFTER),
+            BackendState::AwaitsUs { safe_to_close } if safe_to_close || is_harmless => {
                 (Silence::Waiting, CONFIRMED_AFTER)
             }
-            Sign::AwaitsUs { .. } => (Silence::Waiting, self.stall_timeout?),
-            Sign::Unseen if is_harmless && self.caller_has_left => (Silence::Unseen, PROBE_LIMIT),
-            Sign::Unseen if is_harmless => (Silence::Unseen, self.stall_timeout?),
+            BackendState::AwaitsUs { .. } => (Silence::Waiting, self.stall_timeout?),
+            BackendState::Unseen if is_harmless && self.caller_has_left => {
+                (Silence::Unseen, PROBE_LIMIT)
+            }
+            BackendState::Unseen if is_harmless => (Silence::Unseen, self.stall_timeout?),
             // By then the server would have ended a single statement under that timeout, and said so.
-            Sign::Unseen => (Silence::Unseen, self.stall_timeout? + self.statement_timeout?),
+            BackendState::Unseen => {
+                (Silence::Unseen, self.stall_timeout? + self.statement_timeout?)
+            }
         };
         (self.held_for >= limit).then_some(why)
     }
@@ -61,31 +65,31 @@ mod tests {
     #[test]
     fn a_statement_is_given_up_early_only_with_proof() {
         let seconds = |count: Option<u64>| count.map(Duration::from_secs);
-        let waits = |safe_to_close| Sign::AwaitsUs { safe_to_close };
-        // What is at stake, the sign, the two timeouts, and the second at which it is given up.
-        for (at_stake, sign, stall_timeout, statement_timeout, expected) in [
-            (AtStake::Statement, Sign::Working, Some(60), Some(5), None),
-            (AtStake::Statement, Sign::Gone, None, None, Some(1)),
+        let waits = |safe_to_close| BackendState::AwaitsUs { safe_to_close };
+        // What is at stake, the state, the two timeouts, and the second at which it is given up.
+        for (at_stake, state, stall_timeout, statement_timeout, expected) in [
+            (AtStake::Statement, BackendState::Working, Some(60), Some(5), None),
+            (AtStake::Statement, BackendState::Gone, None, None, Some(1)),
             (AtStake::Statement, waits(false), Some(60), None, Some(60)),
             (AtStake::Statement, waits(false), None, Some(5), None),
             (AtStake::Statement, waits(true), None, None, Some(1)),
-            (AtStake::Statement, Sign::Unseen, Some(60), Some(5), Some(65)),
-            (AtStake::Statement, Sign::Unseen, Some(60), None, None),
+            (AtStake::Statement, BackendState::Unseen, Some(60), Some(5), Some(65)),
+            (AtStake::Statement, BackendState::Unseen, Some(60), None, None),
             (AtStake::Nothing, waits(false), None, None, Some(1)),
-            (AtStake::Nothing, Sign::Unseen, Some(60), None, Some(60)),
+            (AtStake::Nothing, BackendState::Unseen, Some(60), None, Some(60)),
         ] {
             let given_up = (0..1000).find(|&held| {
                 let stall = Stall {
                     at_stake,
                     caller_has_left: false,
-                    sign,
+                    state,
                     held_for: Duration::from_secs(held),
                     stall_timeout: seconds(stall_timeout),
                     statement_timeout: seconds(statement_timeout),
                 };
                 stall.verdict().is_some()
             });
-            assert_eq!(given_up, expected, "{at_stake:?}, {sign:?}");
+            assert_eq!(given_up, expected, "{at_stake:?}, {state:?}");
         }
     }
 }

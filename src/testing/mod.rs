@@ -38,7 +38,7 @@ const READY_WITHIN: Duration = Duration::from_secs(60);
 
 /// Creates the cluster, then cleans up when its input closes. That happens however this process
 /// ends, even by SIGKILL, which no destructor would survive.
-const JANITOR: &str = r#"
+const CLEANUP_SCRIPT: &str = r#"
 trap '' INT TERM HUP PIPE
 "$1/initdb" -D "$2/data" -U postgres -A password --pwfile "$2/password" -E UTF8 --locale C --no-sync
 echo $? > "$2/status.new" && mv "$2/status.new" "$2/status"
@@ -57,7 +57,7 @@ pub struct Postgres {
     password: String,
     port: u16,
     settings: Vec<String>,
-    janitor: Child,
+    cleanup: Child,
     server: Option<Child>,
 }
 
@@ -97,14 +97,14 @@ impl Postgres {
             .permissions(fs::Permissions::from_mode(0o700))
             .tempdir_in(parent)?;
         fs::write(folder.path().join("password"), &password)?;
-        let mut janitor = command(Path::new("/bin/sh"), folder.path(), user.as_ref())?;
+        let mut cleanup = command(Path::new("/bin/sh"), folder.path(), user.as_ref())?;
         if let Some(user) = &user {
             for path in [&folder.path().join("password"), folder.path()] {
                 chown(path, Some(user.uid.as_raw()), Some(user.gid.as_raw()))?;
             }
         }
-        let janitor = janitor
-            .args(["-c", JANITOR, "janitor"])
+        let cleanup = cleanup
+            .args(["-c", CLEANUP_SCRIPT, "cleanup"])
             .arg(&binaries)
             .arg(folder.path())
             .stdin(Stdio::piped())
@@ -117,7 +117,7 @@ impl Postgres {
             password,
             port: 0,
             settings,
-            janitor,
+            cleanup,
             server: None,
         };
 
@@ -264,7 +264,7 @@ impl Drop for Postgres {
             let _ = server.wait();
         }
         // This closes its input first.
-        let _ = self.janitor.wait();
+        let _ = self.cleanup.wait();
     }
 }
 

@@ -17,7 +17,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::sample::Other;
-use self::sample::{ALLOWED_SHARE, AT_TARGET, Progress, Sample, Window};
+use self::sample::{ALLOWED_FRACTION, AT_TARGET, Progress, Sample, Window};
 use self::throttle::Throttle;
 use self::trial::{LEAST_ALLOWANCE, Trial, Verdict, WINDOW};
 
@@ -59,7 +59,7 @@ pub(super) struct Guard {
     recent: VecDeque<Window>,
     /// The windows before `recent`, fading over about 20 s.
     usual: Sample,
-    /// How far the calls over the target have outrun `ALLOWED_SHARE`.
+    /// How far the calls over the target have outrun `ALLOWED_FRACTION`.
     miss_score: f64,
     /// The windows since `miss_score` was last zero.
     miss_windows: usize,
@@ -106,7 +106,7 @@ impl Guard {
         if !matches!(self.phase, Phase::Watching) {
             GuardState::Throttling
         } else if self.allowance < FULL_ALLOWANCE
-            && self.latest(RECENT_WINDOWS).share_over() > ALLOWED_SHARE
+            && self.latest(RECENT_WINDOWS).fraction_over() > ALLOWED_FRACTION
         {
             GuardState::NotHelping
         } else {
@@ -200,7 +200,7 @@ impl Guard {
 
     /// Raises `miss_score` for a window with too many calls over the target, or lowers it.
     fn score(&mut self, window: &Sample) {
-        let allowed = window.calls * ALLOWED_SHARE;
+        let allowed = window.calls * ALLOWED_FRACTION;
         let excess = (window.over(AT_TARGET) - allowed) / (2.0 * allowed).max(2.0);
         // Even an idle window lowers the score, so that rare slow calls do not add up for ever.
         let change = if excess > 0.0 { excess.min(1.0) } else { excess.min(-0.02) };
@@ -224,7 +224,7 @@ impl Guard {
         };
         // A stall hides whatever else is wrong, until it ends.
         let stall_ended =
-            || self.usual.share_over() > 0.5 && self.usual.excess_over(&self.latest(3)) >= 8.0;
+            || self.usual.fraction_over() > 0.5 && self.usual.excess_over(&self.latest(3)) >= 8.0;
         self.allowance >= LEAST_ALLOWANCE
             && ([2, 4, 8].into_iter().any(stays_worse) || stall_ended())
     }
@@ -241,7 +241,7 @@ impl Guard {
             [miss_windows, miss_windows.min(2)].map(|age| self.recent[age - 1].began.clone());
         let began_with_load = self.allowance >= FULL_ALLOWANCE
             && self.usual.calls >= 300.0
-            && self.usual.share_over() <= ALLOWED_SHARE
+            && self.usual.fraction_over() <= ALLOWED_FRACTION
             && self.usual.mean_slots() * 2.0 <= slots as f64;
         let long_drain_until = began_with_load.then(|| now + LONGEST_DRAIN);
         let (unlimited, began) = (self.latest(miss_windows), Progress::new(others, now));

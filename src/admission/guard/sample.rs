@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-/// The share of calls that a p99 allows over the target.
-pub const ALLOWED_SHARE: f64 = 0.01;
+/// The fraction of calls that a p99 allows over the target.
+pub const ALLOWED_FRACTION: f64 = 0.01;
 
 /// A workload that the guard may throttle, as it is at one tick.
 #[derive(Clone, Copy, Default)]
@@ -112,19 +112,19 @@ impl Sample {
         self.buckets[bucket..].iter().sum()
     }
 
-    pub fn share_over(&self) -> f64 {
+    pub fn fraction_over(&self) -> f64 {
         self.over(AT_TARGET) / self.calls.max(1.0)
     }
 
     /// The middle of the bucket that holds the p99, as a multiple of the target.
     pub fn p99(&self) -> Option<f64> {
         let bucket =
-            (0..BUCKETS).rfind(|&bucket| self.over(bucket) > self.calls * ALLOWED_SHARE)?;
+            (0..BUCKETS).rfind(|&bucket| self.over(bucket) > self.calls * ALLOWED_FRACTION)?;
         let start = (FIRST_BUCKET + bucket as u64) << BUCKET_SHIFT;
         Some(f64::from_bits(start + (1 << (BUCKET_SHIFT - 1))))
     }
 
-    /// By how many standard errors this sample has a larger share of slow calls than `other`, or
+    /// By how many standard errors this sample has a larger fraction of slow calls than `other`, or
     /// zero. This is a two-proportion z-test, with "slow" meaning over 1, 2, 4 or 8 times the
     /// target, whichever differs most: a target that is out of reach is missed at any limit.
     pub fn excess_over(&self, other: &Self) -> f64 {

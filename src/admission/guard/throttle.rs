@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::sample::{ALLOWED_SHARE, AT_TARGET, Sample};
+use super::sample::{ALLOWED_FRACTION, AT_TARGET, Sample};
 use super::trial::{CONFIRMATIONS, FIRST_BACKOFF, SIGNIFICANT, STEP, Trial};
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
@@ -24,8 +24,8 @@ pub(super) struct Throttle {
     was_within: bool,
     next_step: Instant,
     backoff: Duration,
-    /// The share of calls over the target that the last decrease failed to improve on.
-    tolerated_share: f64,
+    /// The fraction of calls over the target that the last decrease failed to improve on.
+    tolerated_fraction: f64,
 }
 
 impl Throttle {
@@ -40,7 +40,7 @@ impl Throttle {
             was_within: false,
             next_step: now + if costly { STEP } else { FIRST_BACKOFF },
             backoff: FIRST_BACKOFF,
-            tolerated_share: 0.0,
+            tolerated_fraction: 0.0,
         }
     }
 
@@ -50,7 +50,7 @@ impl Throttle {
             && self.was_within
             && window.mean_slots() <= self.limit as f64
             && self.limit == self.kept_limit
-            && window.share_over() > 0.25
+            && window.fraction_over() > 0.25
             && window.excess_over(&self.kept) >= 2.0 * SIGNIFICANT
     }
 
@@ -84,16 +84,16 @@ impl Throttle {
 
     /// One slot can leave the server half idle, so only a bad miss goes below two.
     fn needs_decrease(&self) -> bool {
-        let share = if self.limit > 2 { 2.0 * ALLOWED_SHARE } else { 0.15 };
+        let fraction = if self.limit > 2 { 2.0 * ALLOWED_FRACTION } else { 0.15 };
         self.limit > 1
             && self.kept.ticks >= 30.0
             && self.kept.over(AT_TARGET) >= 10.0
-            && self.kept.share_over() > share.max(2.0 * self.tolerated_share)
+            && self.kept.fraction_over() > fraction.max(2.0 * self.tolerated_fraction)
     }
 
     /// Goes back if latency is worse than under `kept_limit`, and otherwise increases further.
     fn judge_increase(&mut self, now: Instant) {
-        let met = self.tried.share_over() <= ALLOWED_SHARE;
+        let met = self.tried.fraction_over() <= ALLOWED_FRACTION;
         if !met && self.tried.excess_over(&self.kept) >= SIGNIFICANT {
             (self.limit, self.was_within) = (self.kept_limit, false);
             self.next_step = now + self.backoff;
@@ -116,7 +116,7 @@ impl Throttle {
             self.keep();
             self.cheap = false;
         } else {
-            self.tolerated_share = self.kept.share_over();
+            self.tolerated_fraction = self.kept.fraction_over();
             (self.limit, self.tried) = (self.kept_limit, Sample::EMPTY);
         }
         self.next_step = now + STEP;
@@ -125,7 +125,7 @@ impl Throttle {
     fn keep(&mut self) {
         self.kept_limit = self.limit;
         self.kept = mem::replace(&mut self.tried, Sample::EMPTY);
-        (self.backoff, self.tolerated_share) = (FIRST_BACKOFF, 0.0);
+        (self.backoff, self.tolerated_fraction) = (FIRST_BACKOFF, 0.0);
     }
 
     fn step_to(&mut self, limit: usize, now: Instant) {

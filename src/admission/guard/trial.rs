@@ -14,7 +14,7 @@ pub const FIRST_BACKOFF: Duration = Duration::from_secs(8);
 pub const STEP: Duration = Duration::from_secs(1);
 /// How often the harm must return on lifting a limit that is not cheap, before the limit stays.
 pub const CONFIRMATIONS: u8 = 2;
-/// A limit is cheap if the others lose less than this share of their throughput.
+/// A limit is cheap if the others lose less than this fraction of their throughput.
 const CHEAP_LOSS: f64 = 0.3;
 /// The most that one decrease may cost, so that some allowance is left for a later flood.
 const TRIAL_COST: f64 = 1.5;
@@ -52,7 +52,7 @@ pub(super) struct Trial {
     speedup: f64,
     /// When enough running calls had ended for the others to be within the limit.
     drained: Option<Progress>,
-    /// The largest share of its throughput that any of the others has lost since `drained`.
+    /// The largest fraction of its throughput that any of the others has lost since `drained`.
     loss: f64,
     /// The seconds of throughput lost to this decrease, and to the trial's earlier ones.
     pub cost: f64,
@@ -181,7 +181,7 @@ impl Trial {
         let Some(drained) = &self.drained else {
             // A miss that ends while the others are still about as busy was not their doing.
             let ended = window.mean_slots() > 0.7 * self.slots as f64
-                && window.share_over() < self.unlimited.share_over() / 4.0
+                && window.fraction_over() < self.unlimited.fraction_over() / 4.0
                 && self.unlimited.excess_over(window) >= 3.0;
             return if ended { Verdict::Failed } else { Verdict::Undecided };
         };
@@ -194,7 +194,7 @@ impl Trial {
             return Verdict::Undecided;
         }
 
-        let (before, after) = (self.unlimited.share_over(), self.limited.share_over());
+        let (before, after) = (self.unlimited.fraction_over(), self.limited.fraction_over());
         let gain = self.unlimited.excess_over(&self.limited);
         if self.loss <= CHEAP_LOSS {
             let timed_out = measured >= FIRST_BACKOFF;
@@ -237,7 +237,7 @@ impl Trial {
         if lifted_for < 2 * WINDOW {
             return Verdict::Undecided;
         }
-        if window.share_over() == 0.0 || self.unlimited.excess_over(&self.limited) < 1.0 {
+        if window.fraction_over() == 0.0 || self.unlimited.excess_over(&self.limited) < 1.0 {
             return Verdict::Failed;
         }
         let returned = lifted_for >= 3 * WINDOW

@@ -112,8 +112,8 @@ fn between(rng: &mut Rng, low: f64, high: f64) -> f64 {
 struct Load {
     seconds: f64,
     checkout_rate: f64,
-    /// The share of checkouts that are slow by themselves, and the least that those take.
-    stray_share: f64,
+    /// The fraction of checkouts that are slow by themselves, and the least that those take.
+    stray_fraction: f64,
     stray_latency: f64,
     /// The mean time between blips, each of which slows half of the checkouts for up to a second.
     blip_every: Option<f64>,
@@ -134,19 +134,20 @@ struct CpuFlood {
     starts: f64,
     /// The CPU time of one report.
     cpu: f64,
-    /// The share of checkouts over the target with ten reports running, and with two.
-    share_at_ten: f64,
-    share_at_two: f64,
+    /// The fraction of checkouts over the target with ten reports running, and with two.
+    fraction_at_ten: f64,
+    fraction_at_two: f64,
 }
 
 impl CpuFlood {
     /// Some checkouts wait for a core, for a time that is exponentially distributed.
     fn delay(&self, reports: usize, rng: &mut Rng) -> f64 {
         let crowding = (reports.saturating_sub(2) as f64 / 8.0).sqrt();
-        let mean_at_ten = (FLOODED_P99 - TARGET) / (self.share_at_ten / 0.01).ln();
+        let mean_at_ten = (FLOODED_P99 - TARGET) / (self.fraction_at_ten / 0.01).ln();
         let mean = 1.2 + (mean_at_ten - 1.2) * crowding;
-        let share = self.share_at_two + (self.share_at_ten - self.share_at_two) * crowding;
-        let waits = reports >= 2 && rng.f64() < share * ((TARGET - 0.5) / mean).exp();
+        let fraction =
+            self.fraction_at_two + (self.fraction_at_ten - self.fraction_at_two) * crowding;
+        let waits = reports >= 2 && rng.f64() < fraction * ((TARGET - 0.5) / mean).exp();
         if waits { mean * exponential(rng) } else { 0.0 }
     }
 }
@@ -175,7 +176,7 @@ impl Load {
         Self {
             seconds: 60.0,
             checkout_rate: between(rng, 20.0, 1000.0),
-            stray_share: between(rng, 0.015, 0.1),
+            stray_fraction: between(rng, 0.015, 0.1),
             stray_latency: TARGET * between(rng, 1.0, 20.0),
             slots,
             rate: (0.7 + 0.2 * rng.f64()) * slots as f64 / hold,
@@ -191,8 +192,8 @@ impl Load {
         let flood = CpuFlood {
             starts,
             cpu: between(rng, 0.025, 0.25),
-            share_at_ten: between(rng, 0.03, 0.15),
-            share_at_two: between(rng, 0.004, 0.013),
+            fraction_at_ten: between(rng, 0.03, 0.15),
+            fraction_at_two: between(rng, 0.004, 0.013),
         };
         Self {
             seconds: starts + 8.0,
@@ -260,7 +261,7 @@ impl Load {
                 if counted {
                     run.latencies.push(latency);
                 }
-                if rng.f64() < if now < blip_ends { 0.5 } else { self.stray_share } {
+                if rng.f64() < if now < blip_ends { 0.5 } else { self.stray_fraction } {
                     // A Pareto distribution, for its heavy tail.
                     latency += self.stray_latency / (1.0 - rng.f64()).powf(0.7);
                 }
@@ -321,7 +322,7 @@ fn stray_slow_calls_cost_others_little() {
 fn bursts_of_blips_cost_others_little() {
     assert_harmless(|rng| Load {
         blip_every: Some(between(rng, 2.0, 20.0)),
-        stray_share: between(rng, 0.001, 0.05),
+        stray_fraction: between(rng, 0.001, 0.05),
         ..Load::harmless(rng)
     });
 }
@@ -332,7 +333,7 @@ fn idle_leases_do_not_keep_the_limit_on() {
         let load = Load::harmless(rng);
         Load {
             blip_every: Some(15.0),
-            stray_share: between(rng, 0.001, 0.05),
+            stray_fraction: between(rng, 0.001, 0.05),
             idle_leases: load.slots / 2,
             rate: load.rate / 2.0,
             ..load
@@ -350,14 +351,14 @@ fn a_failed_trial_does_not_blind_it_to_a_flood_on_top_of_stray_slow_calls() {
     assert_protects(|rng| {
         let load = Load::flooded(15.0, rng);
         Load {
-            stray_share: between(rng, 0.02, 0.05),
+            stray_fraction: between(rng, 0.02, 0.05),
             stray_latency: TARGET * between(rng, 1.0, 10.0),
             rate: 80.0,
             hold: 0.1,
             acquire_timeout: 0.1,
             flood: load
                 .flood
-                .map(|flood| CpuFlood { share_at_ten: between(rng, 0.08, 0.15), ..flood }),
+                .map(|flood| CpuFlood { fraction_at_ten: between(rng, 0.08, 0.15), ..flood }),
             ..load
         }
     });
@@ -366,7 +367,7 @@ fn a_failed_trial_does_not_blind_it_to_a_flood_on_top_of_stray_slow_calls() {
 #[test]
 fn it_waits_for_long_reports_to_end_if_the_miss_began_with_them() {
     let load = Load::flooded(15.0, &mut Rng::with_seed(1));
-    let flood = load.flood.map(|flood| CpuFlood { cpu: 1.0, share_at_ten: 0.15, ..flood });
+    let flood = load.flood.map(|flood| CpuFlood { cpu: 1.0, fraction_at_ten: 0.15, ..flood });
     let mut run = Load { seconds: 30.0, flood, ..load }.run(1, true);
     run.latencies.drain(..run.latencies.len() / 3);
     assert!(run.p99() <= FLOODED_P99 / 2.0, "{}", run.p99());

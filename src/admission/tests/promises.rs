@@ -49,15 +49,16 @@ fn those_who_leave_the_line_change_nobodys_turn() {
     for _ in 0..50 {
         let mut world = World::new(None, &[sized(1)]);
         world.arrive(call(0, ms(30)));
-        let patience = |rng: &mut fastrand::Rng| rng.bool().then(|| ms(rng.u64(..20)));
-        let plans: Vec<_> =
-            (1..=12).map(|n| Plan { patience: patience(&mut rng), ..call(0, ms(n)) }).collect();
+        let gives_up_after = |rng: &mut fastrand::Rng| rng.bool().then(|| ms(rng.u64(..20)));
+        let plans: Vec<_> = (1..=12)
+            .map(|n| Plan { gives_up_after: gives_up_after(&mut rng), ..call(0, ms(n)) })
+            .collect();
         for &plan in &plans {
             world.arrive(plan);
             world.run(ms(rng.u64(..2)));
         }
         world.run(ms(200));
-        let stayed = plans.iter().filter(|plan| plan.patience.is_none());
+        let stayed = plans.iter().filter(|plan| plan.gives_up_after.is_none());
         assert!(world.granted[1..].iter().map(|plan| plan.hold).eq(stayed.map(|plan| plan.hold)));
     }
 }

@@ -44,7 +44,7 @@ fn random_plan(rng: &mut Rng, workloads: usize) -> Plan {
         outcome: if rng.u8(..8) == 0 { Outcome::Failed } else { Outcome::Succeeded },
         statement: rng.u32(..4),
         breaks: rng.u8(..40) == 0,
-        patience: (rng.u8(..5) == 0).then(|| ms(rng.u64(..20))),
+        gives_up_after: (rng.u8(..5) == 0).then(|| ms(rng.u64(..20))),
         ..call(rng.usize(..workloads), ms(if rng.u8(..20) == 0 { 90 } else { rng.u64(1..40) }))
     }
 }

@@ -37,7 +37,7 @@ pub struct Plan {
     pub outcome: Outcome,
     pub breaks: bool,
     /// Leaves the queue after this, without waiting for its timeout.
-    pub patience: Option<Duration>,
+    pub gives_up_after: Option<Duration>,
     /// Set in [`World::granted`]: how long it waited.
     pub waited: Duration,
 }
@@ -51,7 +51,7 @@ pub fn call(workload: usize, hold: Duration) -> Plan {
         hold,
         outcome,
         breaks: false,
-        patience: None,
+        gives_up_after: None,
         waited,
     }
 }
@@ -183,7 +183,7 @@ impl World {
     fn poll_waiters(&mut self) {
         for (plan, handle, arrived) in std::mem::take(&mut self.waiting) {
             let (id, waited) = (WorkloadId(plan.workload), self.now - arrived);
-            if plan.patience.is_some_and(|patience| waited >= patience) {
+            if plan.gives_up_after.is_some_and(|gives_up_after| waited >= gives_up_after) {
                 self.step(|scheduler, effects| scheduler.give_up(id, handle, effects));
             } else if let Poll::Ready(answer) = handle.poll(Waker::noop()) {
                 self.answered(plan, answer, arrived);

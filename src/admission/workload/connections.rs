@@ -240,19 +240,19 @@ impl<C: Pooled> WorkloadState<C> {
     }
 
     /// Whether to give up a slow connect or ping. As on a `PgPool`, one is given up for each caller
-    /// that has waited in vain, but only if another caller needs its place.
+    /// that has left without a slot, but only if another caller needs its place.
     pub fn should_give_up_attempt(&mut self) -> bool {
         let has_room = self.budget_ceiling.is_none() && self.open() < self.limits().max_size;
         // A closing connection's place is about to be free.
         let is_needed = !has_room && self.needed() > self.closing - self.closing_in_use;
-        let give_up = is_needed && self.waits_in_vain > 0;
-        self.waits_in_vain -= usize::from(give_up);
+        let give_up = is_needed && self.failed_waits > 0;
+        self.failed_waits -= usize::from(give_up);
         give_up
     }
 
     pub fn end_attempt(&mut self, attempt: Attempt) {
         self.slow_attempts -= usize::from(self.attempts.remove(attempt.key).is_slow);
-        self.waits_in_vain = self.waits_in_vain.min(self.attempts.len());
+        self.failed_waits = self.failed_waits.min(self.attempts.len());
     }
 
     pub(super) fn start_closing(

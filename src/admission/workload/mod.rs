@@ -69,7 +69,7 @@ pub(super) struct WorkloadState<C: Pooled> {
     /// The attempts that are taking so long that no waiter counts on them.
     slow_attempts: usize,
     /// The callers who left without a slot while those attempts were under way.
-    waits_in_vain: usize,
+    failed_waits: usize,
     connects_since_success: u32,
     closing: usize,
     /// The closing connections whose backends may still be running a caller's statement.
@@ -133,7 +133,7 @@ impl<C: Pooled> WorkloadState<C> {
             idle: IdleConnections::new(),
             attempts: Slab::new(),
             slow_attempts: 0,
-            waits_in_vain: 0,
+            failed_waits: 0,
             connects_since_success: 0,
             closing: 0,
             closing_in_use: 0,

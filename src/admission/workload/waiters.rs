@@ -15,7 +15,7 @@ use crate::admission::{
     reason::Reason,
     slow_lane::{Capacity, SlowLane},
     statements::StatementId,
-    types::{AtHand, Outcome, Permit, Pooled, RejectionDetails, Request},
+    types::{Incoming, Outcome, Permit, Pooled, RejectionDetails, Request},
     wait::{Arrival, WaitCell, WaitHandle},
 };
 
@@ -194,24 +194,24 @@ impl<C: Pooled> WorkloadState<C> {
     }
 
     /// Answers every waiter that can be answered.
-    pub fn serve(&mut self, at_hand: Option<AtHand<C>>, effects: &mut Effects<C>) {
-        let is_verified = matches!(at_hand, Some(AtHand::Verified(_)));
-        let mut at_hand = at_hand.map(|(AtHand::Returned(it) | AtHand::Verified(it))| it);
+    pub fn serve(&mut self, incoming: Option<Incoming<C>>, effects: &mut Effects<C>) {
+        let is_verified = matches!(incoming, Some(Incoming::Verified(_)));
+        let mut incoming = incoming.map(|(Incoming::Returned(it) | Incoming::Verified(it))| it);
         let now = effects.now;
         if self.waiting() > 0 {
-            self.reject_by_policy(at_hand.is_some(), effects);
+            self.reject_by_policy(incoming.is_some(), effects);
         }
-        while at_hand.is_some() || self.idle.len() > 0 {
+        while incoming.is_some() || self.idle.len() > 0 {
             let Some(key) = self.next_waiter() else { break };
             let ping_after = self.limits().ping_after;
             let ready =
-                at_hand.take_if(|it| is_verified || !it.state().needs_ping(ping_after, now));
+                incoming.take_if(|it| is_verified || !it.state().needs_ping(ping_after, now));
             let Some(connection) = ready.or_else(|| self.take_idle(false, effects)) else { break };
             let (caller, cell) = self.queue.take(key);
             self.statements[caller.statement].waiting -= 1;
             cell.answer(Ok(self.grant(caller, connection, now)), effects);
         }
-        if let Some(connection) = at_hand {
+        if let Some(connection) = incoming {
             self.idle.push(connection);
         }
         self.ping_for_waiters(effects);
@@ -299,7 +299,7 @@ impl<C: Pooled> WorkloadState<C> {
         let (waiter, cell) = self.queue.remove(key, now);
         let statement = &mut self.statements[waiter.statement];
         statement.waiting -= 1;
-        self.waits_in_vain = (self.waits_in_vain + 1).min(self.attempts.len());
+        self.failed_waits = (self.failed_waits + 1).min(self.attempts.len());
         let waited = now - waiter.joined;
         // A call that starves never ends, yet it is the one that the guard is there for.
         let is_starved = was_in_line

@@ -156,10 +156,10 @@ impl Connector {
             let both = top.endpoint().target.fixed().zip(self.target().fixed());
             both.is_some_and(|(theirs, ours)| address(theirs) == address(ours))
         };
-        let will_do = |top: &&Arc<Monitor>| {
+        let can_see_us = |top: &&Arc<Monitor>| {
             self.uses_top_monitor.get().copied().unwrap_or_else(|| has_our_address(top))
         };
-        self.top_monitor.as_ref().filter(will_do).unwrap_or(&self.own_monitor)
+        self.top_monitor.as_ref().filter(can_see_us).unwrap_or(&self.own_monitor)
     }
 
     /// Copies what a connect with the same session has shown.
@@ -174,9 +174,9 @@ impl Connector {
     }
 
     /// Frees the control connection's place under the limit that this workload has met.
-    pub fn take_monitors_place(&self) {
+    pub fn pause_monitor(&self) {
         // Another role's control connection does not count against this role's limit.
-        self.own_monitor.step_aside();
+        self.own_monitor.pause();
     }
 
     /// The guarantees that are off for this workload.

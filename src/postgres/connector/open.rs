@@ -36,7 +36,7 @@ const SET_DEAD_CLIENT_CHECK: &str = "
      where current_setting('client_connection_check_interval', true) = '0' and version() !~ 'Visual|msvc|mingw'";
 
 /// Whether the role `$1` may see and cancel this session's backend.
-const IS_OVERSEEN_BY: &str = "
+const IS_VISIBLE_TO: &str = "
     select other.rolsuper or not own.rolsuper and (
                pg_has_role(other.oid, own.oid, 'usage')
                or pg_has_role(other.oid, 'pg_signal_backend', 'usage') and pg_has_role(other.oid, 'pg_read_all_stats', 'usage'))
@@ -178,14 +178,14 @@ impl Connector {
         if let Some(top) =
             self.top_monitor.as_ref().filter(|_| self.uses_top_monitor.get().is_none())
         {
-            let will_do = self.is_overseen_by(&top.endpoint().target, connection).await?;
-            self.uses_top_monitor.get_or_init(|| will_do);
+            let can_see_us = self.is_visible_to(&top.endpoint().target, connection).await?;
+            self.uses_top_monitor.get_or_init(|| can_see_us);
         }
         Ok(SetUp { identity, kept, late })
     }
 
     /// Whether a control connection to `other` could see and cancel this connection's backend.
-    async fn is_overseen_by(
+    async fn is_visible_to(
         &self,
         other: &Target,
         connection: &mut PgConnection,
@@ -196,7 +196,7 @@ impl Connector {
         if address(&theirs) != address(&ours) {
             return Ok(false);
         }
-        let ask = sqlx::query_scalar(IS_OVERSEEN_BY).bind(theirs.get_username());
+        let ask = sqlx::query_scalar(IS_VISIBLE_TO).bind(theirs.get_username());
         Ok(ask.fetch_optional(connection).await?.unwrap_or(false))
     }
 }

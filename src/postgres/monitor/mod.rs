@@ -31,9 +31,9 @@ use crate::runtime::{Spawner, restart_on_panic};
 
 const TICK: Duration = Duration::from_millis(50);
 /// It keeps its control connection this long after it was last wanted.
-const LINGERS: Duration = Duration::from_secs(3);
+const KEPT_OPEN_FOR: Duration = Duration::from_secs(3);
 /// It leaves its place on the server to a workload for this long after that last needed it.
-const STAYS_ASIDE: Duration = Duration::from_secs(10);
+const PAUSE: Duration = Duration::from_secs(10);
 
 pub(crate) struct Monitor {
     session: Session,
@@ -58,7 +58,7 @@ enum Phase {
 struct State {
     backends: Vec<Watched>,
     wanted_until: Option<Instant>,
-    aside_until: Option<Instant>,
+    paused_until: Option<Instant>,
     closed: bool,
     /// How long a connect may take: the longest `acquire_timeout` of its workloads.
     connect_within: Duration,
@@ -67,7 +67,7 @@ struct State {
     control: Option<ControlInfo>,
     /// The server is up, and turned the last connect away.
     refused: bool,
-    news: Option<(u64, ServerNews)>,
+    event: Option<(u64, ServerEvent)>,
     /// By workload.
     lock_waits: HashMap<Arc<str>, Vec<LockWait>>,
     yields: HashMap<Arc<str>, u64>,
@@ -85,7 +85,7 @@ pub(crate) struct ControlInfo {
 
 /// What the monitor's own connects have shown.
 #[derive(Clone)]
-pub(crate) enum ServerNews {
+pub(crate) enum ServerEvent {
     /// The server answers again, perhaps after a restart.
     Found,
     Lost(ConnectError),
@@ -139,13 +139,13 @@ impl Monitors {
     }
 
     /// Terminates every backend that is left, and waits until they are gone.
-    pub async fn end_backends(&self, patience: Duration) {
+    pub async fn end_backends(&self, answer_within: Duration) {
         let exits = self.live().into_iter().flat_map(|monitor| {
             monitor.state.lock().closed = true;
             monitor
                 .backends()
                 .into_iter()
-                .map(move |backend| monitor.wait_for_exit(&backend, true, patience))
+                .map(move |backend| monitor.wait_for_exit(&backend, true, answer_within))
         });
         futures_util::future::join_all(exits.collect::<Vec<_>>()).await;
     }
@@ -183,7 +183,7 @@ impl Monitor {
         if state.closed {
             return;
         }
-        state.wanted_until = Some(Instant::now() + LINGERS);
+        state.wanted_until = Some(Instant::now() + KEPT_OPEN_FOR);
         // The task stops under this same lock.
         let was_stopped = *self.phase.borrow() == Phase::Stopped;
         if was_stopped {
@@ -208,18 +208,22 @@ impl Monitor {
     }
 
     /// Ends once the backend is gone, or as soon as the monitor cannot tell, or once the server has
-    /// given no answer for `patience`. The monitor looks for the exit even if the future is dropped.
+    /// given no answer for `answer_within`. The monitor looks for the exit even if the future is dropped.
     pub(super) fn wait_for_exit(
         &self,
         backend: &Backend,
         socket_is_closed: bool,
-        patience: Duration,
+        answer_within: Duration,
     ) -> impl Future<Output = ()> + use<> {
         let (waiter, exited) = oneshot::channel();
         let state = self.state.lock();
         if state.backends.iter().any(|watched| std::ptr::eq(&*watched.backend, backend)) {
-            let exit =
-                Exit { since: Instant::now(), socket_is_closed, patience, waiter: Some(waiter) };
+            let exit = Exit {
+                since: Instant::now(),
+                socket_is_closed,
+                answer_within,
+                waiter: Some(waiter),
+            };
             backend.shared().exit = Some(exit);
             self.wake.notify_one();
         }
@@ -227,8 +231,8 @@ impl Monitor {
     }
 
     /// Closes the control connection for a while, since a workload needs its place on the server.
-    pub(super) fn step_aside(&self) {
-        self.state.lock().aside_until = Some(Instant::now() + STAYS_ASIDE);
+    pub(super) fn pause(&self) {
+        self.state.lock().paused_until = Some(Instant::now() + PAUSE);
         self.interrupt.notify_one();
     }
 
@@ -240,9 +244,9 @@ impl Monitor {
         self.state.lock().control.clone()
     }
 
-    /// The last news of the server, with a number that no other news of this process has.
-    pub fn news(&self) -> Option<(u64, ServerNews)> {
-        self.state.lock().news.clone()
+    /// What was last learned of the server, with a number that no other event of this process has.
+    pub fn event(&self) -> Option<(u64, ServerEvent)> {
+        self.state.lock().event.clone()
     }
 
     pub fn lock_waits(&self, workload: &str) -> Vec<LockWait> {
@@ -261,8 +265,8 @@ impl Monitor {
         }
         let state = self.state.lock();
         let Some(ControlInfo { privileges, server, .. }) = state.control else {
-            let is_aside = state.aside_until.is_some_and(|until| Instant::now() < until);
-            return (state.refused || is_aside).then_some(Limitation::NoControlConnection);
+            let is_paused = state.paused_until.is_some_and(|until| Instant::now() < until);
+            return (state.refused || is_paused).then_some(Limitation::NoControlConnection);
         };
         let is_unseen = |watched: &Watched| {
             let Backend { identity, rules, .. } = &*watched.backend;

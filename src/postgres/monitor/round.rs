@@ -172,11 +172,11 @@ impl<'a> Rounds<'a> {
         if guarded.is_empty() {
             return Ok(());
         }
-        let targets: Vec<_> = guarded
+        let requests: Vec<_> = guarded
             .iter()
             .map(|(backend, _, plan, _)| (&backend.identity, plan.condition))
             .collect();
-        let sent = control.signal(signal, &targets).await?;
+        let sent = control.signal(signal, &requests).await?;
         let mut signalled = Vec::new();
         for ((backend, status, plan, guard), sent) in guarded.into_iter().zip(sent) {
             guard.into_iter().for_each(|guard| guard.arrived(sent && plan.must_close));

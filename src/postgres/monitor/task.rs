@@ -9,7 +9,7 @@ use futures_util::TryFutureExt;
 use tokio::time::{sleep, timeout};
 
 use super::{
-    ControlInfo, Monitor, Phase, ServerNews, State, TICK, round::Rounds, watched::Watched,
+    ControlInfo, Monitor, Phase, ServerEvent, State, TICK, round::Rounds, watched::Watched,
 };
 use crate::{
     admission::backoff::ConnectErrorKind,
@@ -82,7 +82,7 @@ impl<'a> Task<'a> {
                 self.disconnect().await;
                 let mut state = monitor.state.lock();
                 if !is_wanted(&state) {
-                    (state.refused, state.news) = (false, None);
+                    (state.refused, state.event) = (false, None);
                     monitor.phase.send_replace(Phase::Stopped);
                     return;
                 }
@@ -98,8 +98,8 @@ impl<'a> Task<'a> {
     /// Does what is due, or else waits for a tick.
     async fn step(&mut self) {
         let (monitor, now) = (self.monitor, Instant::now());
-        let is_aside = monitor.state.lock().aside_until.is_some_and(|until| now < until);
-        if self.control.is_none() && !is_aside && now >= self.retry_at {
+        let is_paused = monitor.state.lock().paused_until.is_some_and(|until| now < until);
+        if self.control.is_none() && !is_paused && now >= self.retry_at {
             monitor.state.lock().unanswered_since = Some(now);
             self.connect().await;
             monitor.state.lock().unanswered_since = None;
@@ -155,17 +155,17 @@ impl<'a> Task<'a> {
         round.next
     }
 
-    /// Whether a newer backend is out of its sight, as after a failover or a change of role.
+    /// Whether a newer backend is invisible to it, as after a failover or a change of role.
     fn is_left_behind(&self, control: &Control, now: Instant) -> bool {
         let ours = &control.identity;
-        let is_out_of_sight = |watched: &Watched| {
+        let is_invisible = |watched: &Watched| {
             let theirs = &watched.backend.identity;
             theirs.connected > ours.connected
                 && (theirs.server != ours.server || (watched.is_unseen && theirs.role != ours.role))
         };
         ours.connected.is_some_and(|at| now - at >= PING_EVERY / 4)
             && self.monitor.endpoint().has_fixed_backends()
-            && self.monitor.state.lock().backends.iter().any(is_out_of_sight)
+            && self.monitor.state.lock().backends.iter().any(is_invisible)
     }
 
     async fn connect(&mut self) {
@@ -196,7 +196,7 @@ impl<'a> Task<'a> {
                 Some(ControlInfo { pid: *pid, server: *server, role, database, privileges });
             state.refused = false;
             if std::mem::take(&mut self.failures) > 0 || self.previous.is_some() {
-                state.tell(ServerNews::Found);
+                state.publish(ServerEvent::Found);
             }
         }
         if let Some(previous) = self.previous.take().filter(|_| control.may_send(Signal::Terminate))
@@ -214,12 +214,12 @@ impl<'a> Task<'a> {
         match kind {
             // One lost connect is no outage.
             ConnectErrorKind::Transient if self.failures == 1 => return,
-            ConnectErrorKind::Transient => state.tell(ServerNews::Lost(error)),
+            ConnectErrorKind::Transient => state.publish(ServerEvent::Lost(error)),
             // The refusal may be the control connection's alone, so it is passed on only once.
             _ if was_refused => {}
-            ConnectErrorKind::Denied => state.tell(ServerNews::Lost(error)),
+            ConnectErrorKind::Denied => state.publish(ServerEvent::Lost(error)),
             // A full server is up.
-            ConnectErrorKind::Limit => state.tell(ServerNews::Found),
+            ConnectErrorKind::Limit => state.publish(ServerEvent::Found),
         }
         self.retry_at =
             Instant::now() + if state.refused { 2 * PING_EVERY } else { PING_EVERY / 2 };
@@ -238,8 +238,8 @@ impl<'a> Task<'a> {
 }
 
 impl State {
-    fn tell(&mut self, news: ServerNews) {
+    fn publish(&mut self, event: ServerEvent) {
         static NUMBER: AtomicU64 = AtomicU64::new(1);
-        self.news = Some((NUMBER.fetch_add(1, Relaxed), news));
+        self.event = Some((NUMBER.fetch_add(1, Relaxed), event));
     }
 }

@@ -9,14 +9,14 @@ use crate::postgres::{
     backend::{Backend, CallId},
     cancel::PendingCancel,
     control::{Activity, BackendStatus, Condition, Signal},
-    stall::{Sign, Stall},
+    stall::{BackendState, Stall},
     watchdog::Wait,
 };
 
 /// A socket that has been silent this long has its backend looked at, and again at this interval.
 const SILENCE_CHECKED_EVERY: Duration = Duration::from_secs(1);
 /// What was last seen of a backend no longer counts after this long.
-const SIGHT_LASTS: Duration = Duration::from_secs(5);
+const STATUS_VALID_FOR: Duration = Duration::from_secs(5);
 /// A backend leaves within this once it hears that its socket is closed.
 const LEAVES_WITHIN: Duration = Duration::from_millis(25);
 /// How long a closed connection's backend is remembered while the server cannot be asked about it.
@@ -41,9 +41,9 @@ pub(super) struct Watched {
 struct SilentWait {
     wait: Wait,
     began: Instant,
-    sign: Sign,
-    sign_since: Instant,
-    sign_seen: Instant,
+    state: BackendState,
+    state_since: Instant,
+    state_seen: Instant,
     /// Its transaction may hold locks, so a blocked runtime is no reason to wait.
     is_urgent: bool,
     given_up: bool,
@@ -100,23 +100,23 @@ impl Watched {
             self.silence = wait.map(|wait| SilentWait {
                 wait,
                 began: now,
-                sign: Sign::Unseen,
-                sign_since: now,
-                sign_seen: now,
+                state: BackendState::Unseen,
+                state_since: now,
+                state_seen: now,
                 is_urgent: false,
                 given_up: false,
             });
         }
         if let Some(silence) = &mut self.silence {
-            if now - silence.sign_seen >= SIGHT_LASTS {
-                silence.note(Sign::Unseen, now);
+            if now - silence.state_seen >= STATUS_VALID_FOR {
+                silence.note(BackendState::Unseen, now);
             }
-            if silence.sign == Sign::Unseen {
-                silence.judge(&self.backend, now);
+            if silence.state == BackendState::Unseen {
+                silence.give_up_if_stalled(&self.backend, now);
             }
         }
         if let Some((exit, since)) = self.backend.shared().exit.as_mut().zip(unanswered_since) {
-            exit.waiter.take_if(|_| now - since.max(exit.since) >= exit.patience);
+            exit.waiter.take_if(|_| now - since.max(exit.since) >= exit.answer_within);
         }
     }
 
@@ -179,9 +179,9 @@ impl Watched {
         if let Some(silence) =
             self.silence.as_mut().filter(|silence| Some(silence.wait) == question.wait)
         {
-            let sign = match status {
-                BackendStatus::Gone => Sign::Gone,
-                BackendStatus::Unseen => Sign::Unseen,
+            let state = match status {
+                BackendStatus::Gone => BackendState::Gone,
+                BackendStatus::Unseen => BackendState::Unseen,
                 BackendStatus::Present(seen) if seen.awaits_us => {
                     silence.is_urgent =
                         pending.is_some() && (seen.active || seen.idle_in_transaction);
@@ -189,12 +189,12 @@ impl Watched {
                         self.safe_to_cancel == Some(it.since)
                             || it.is_safe_to_close(seen, rules.read_only, now)
                     });
-                    Sign::AwaitsUs { safe_to_close }
+                    BackendState::AwaitsUs { safe_to_close }
                 }
-                BackendStatus::Present(_) => Sign::Working,
+                BackendStatus::Present(_) => BackendState::Working,
             };
-            silence.note(sign, asked);
-            silence.judge(&self.backend, now);
+            silence.note(state, asked);
+            silence.give_up_if_stalled(&self.backend, now);
         }
         let BackendStatus::Present(seen) = status else {
             self.backend.shared().exit.take_if(|exit| exit.since <= asked);
@@ -264,20 +264,20 @@ impl PlannedSignal {
 }
 
 impl SilentWait {
-    fn note(&mut self, sign: Sign, at: Instant) {
-        if std::mem::replace(&mut self.sign, sign) != sign {
-            self.sign_since = at;
+    fn note(&mut self, state: BackendState, at: Instant) {
+        if std::mem::replace(&mut self.state, state) != state {
+            self.state_since = at;
         }
-        self.sign_seen = at;
+        self.state_seen = at;
     }
 
-    fn judge(&mut self, backend: &Arc<Backend>, now: Instant) {
+    fn give_up_if_stalled(&mut self, backend: &Arc<Backend>, now: Instant) {
         let stall = Stall {
             at_stake: self.wait.at_stake(),
             caller_has_left: backend.shared().pending_cancel.is_some(),
-            sign: self.sign,
-            held_for: if self.sign == Sign::Unseen { now } else { self.sign_seen }
-                - self.sign_since,
+            state: self.state,
+            held_for: if self.state == BackendState::Unseen { now } else { self.state_seen }
+                - self.state_since,
             stall_timeout: backend.rules.stall_timeout,
             statement_timeout: backend.identity.limits.statement_timeout(),
         };
@@ -285,7 +285,7 @@ impl SilentWait {
         self.given_up = true;
         let (wait, owner) = (self.wait, backend.clone());
         let give_up = move || owner.watchdog.give_up(wait, why);
-        if self.is_urgent && self.sign != Sign::Unseen {
+        if self.is_urgent && self.state != BackendState::Unseen {
             give_up();
         } else {
             // The reply may be lying in the socket of a runtime that is blocked.
