@@ -3,12 +3,7 @@
 //! The runs of a scenario go on at the same time. Each has its own thread, runtime, proxy and role,
 //! and a table `t (n int)`.
 
-use std::{
-    convert::Infallible,
-    panic::resume_unwind,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{convert::Infallible, panic::resume_unwind, thread, time::Duration};
 
 use sqlx::{PgPool, postgres::PgPoolOptions};
 use tokio::{sync::oneshot, time::sleep};
@@ -17,7 +12,7 @@ use crate::{
     client::{Client, Options, Outcomes, Side, Way},
     runner::block_on,
     servers::{self, Database},
-    support::{ms, proxy::Proxy, run, value},
+    support::{ms, poll_until, proxy::Proxy, run, value},
 };
 
 /// How long a test waits before it fails. It is under the default `stall_timeout`, and under the
@@ -35,12 +30,8 @@ pub fn secs(seconds: u64) -> Duration {
 }
 
 /// Polls `holds` until it is true, seldom enough for dozens of runs to do so at once.
-pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
-    let began = Instant::now();
-    while !holds().await {
-        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
-        sleep(ms(100)).await;
-    }
+pub async fn until(what: &str, holds: impl AsyncFnMut() -> bool) {
+    poll_until(PATIENCE, ms(100), what, holds).await
 }
 
 /// Awaits `future`. Panics after [`PATIENCE`].

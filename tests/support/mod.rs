@@ -26,11 +26,20 @@ pub fn ms(millis: u64) -> Duration {
 }
 
 /// Polls `holds` until it is true. Panics after [`PATIENCE`].
-pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+pub async fn until(what: &str, holds: impl AsyncFnMut() -> bool) {
+    poll_until(PATIENCE, ms(5), what, holds).await
+}
+
+pub async fn poll_until(
+    limit: Duration,
+    pause: Duration,
+    what: &str,
+    mut holds: impl AsyncFnMut() -> bool,
+) {
     let began = Instant::now();
     while !holds().await {
-        assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
-        tokio::time::sleep(ms(5)).await;
+        assert!(began.elapsed() < limit, "gave up waiting until {what}");
+        tokio::time::sleep(pause).await;
     }
 }
 
