@@ -46,7 +46,10 @@ impl Query {
         let is_prepared = self.arguments.is_some();
         self.needs_transaction =
             is_prepared && !self.persistent && !slot.connection().has_fixed_backend();
-        slot.start(LastUse::Statement(self.sql.clone()));
+        slot.start(match self.needs_transaction {
+            true => LastUse::WrappedStatement,
+            false => LastUse::Statement(self.sql.clone()),
+        });
         leftover(self.sql.as_str(), is_prepared)
     }
 
@@ -54,7 +57,7 @@ impl Query {
         if !self.needs_transaction {
             return connection.fetch_many(self);
         }
-        // After an error, or if this is dropped, the reclaim rolls back.
+        // After an error, or if this is dropped, the reclaim ends the transaction.
         Box::pin(async_stream::try_stream! {
             connection.execute("BEGIN").await?;
             for await reply in connection.fetch_many(self) {

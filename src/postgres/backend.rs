@@ -75,12 +75,21 @@ pub(super) struct Shared {
 
 pub(super) struct Exit {
     pub since: Instant,
-    /// Our end of its socket is closed, so if it still waits for us it has missed that, and is terminated.
-    pub socket_is_closed: bool,
+    pub socket: Socket,
     /// How long the waiter is kept without an answer from the server.
     pub answer_within: Duration,
     /// Dropped in order to release the waiter.
     pub waiter: Option<oneshot::Sender<()>>,
+}
+
+/// Our end of the socket of a backend whose exit is awaited.
+#[derive(Clone, Copy)]
+pub(super) enum Socket {
+    Open,
+    /// We closed it while it still worked, so the kernel may yet deliver a caller's last write.
+    Lingering,
+    /// A backend that still waits for us has missed the close, and is terminated.
+    Closed,
 }
 
 /// The right to signal a backend. Dropping it before [`arrived`](Self::arrived) has the connection closed.

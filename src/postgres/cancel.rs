@@ -13,6 +13,9 @@ use super::{control::Activity, sql};
 pub(crate) enum LastUse {
     /// This query, which was run directly on the pool.
     Statement(SqlStr),
+    /// A query on the pool that we run in a transaction of our own, for a pooler. The reclaim commits
+    /// that, as the query would have committed by itself.
+    WrappedStatement,
     /// A statement inside a transaction that will be rolled back.
     RollingBack,
     /// A statement on a lease, behind which sqlx has queued something: a ROLLBACK, an advisory
@@ -57,10 +60,10 @@ impl PendingCancel {
         };
         let may_commit = text.is_none_or(sql::may_control_transaction);
         // BEGIN READ WRITE overrides `read_only`, and its COMMIT must not be lost.
-        if read_only && !(seen.wrote && may_commit) {
+        if read_only && !(seen.has_written() && may_commit) {
             return true;
         }
-        let Some(text) = text.filter(|text| !sql::names_lasting_function(text)) else {
+        let Some(text) = text.filter(|text| !sql::acts_outside_tables(text)) else {
             return false;
         };
         let is_in_transaction = seen.transaction_start.is_some_and(|at| at < seen.statement_start);
@@ -78,7 +81,10 @@ impl PendingCancel {
                 !seen.advisory_locks
                     && ages.contains(&Duration::from_secs_f64(seen.seconds.max(0.0)))
             }
-            LastUse::Statement(_) | LastUse::TransactionEnded | LastUse::Unknown => false,
+            LastUse::Statement(_)
+            | LastUse::WrappedStatement
+            | LastUse::TransactionEnded
+            | LastUse::Unknown => false,
         }
     }
 
@@ -93,16 +99,17 @@ impl PendingCancel {
         match &self.last_use {
             // The query has arrived, and the transaction that it left open will be rolled back.
             LastUse::Statement(_) if seen.idle_in_transaction => true,
-            _ if read_only => !seen.wrote,
+            LastUse::Statement(sql) if read_only => !sql::may_control_transaction(sql.as_str()),
+            _ if read_only => !seen.has_written(),
             LastUse::Statement(sql) => {
-                sql::is_lone_query(sql.as_str()) && !sql::names_lasting_function(sql.as_str())
+                sql::is_lone_query(sql.as_str()) && !sql::acts_outside_tables(sql.as_str())
             }
             LastUse::RollingBack | LastUse::WithQueuedWrite(_) if seen.idle_in_transaction => {
                 !seen.has_written()
-                    && !seen.text.as_deref().is_some_and(sql::names_lasting_function)
+                    && seen.text.as_deref().is_some_and(|text| !sql::acts_outside_tables(text))
             }
             LastUse::RollingBack | LastUse::TransactionEnded => true,
-            LastUse::WithQueuedWrite(_) | LastUse::Unknown => false,
+            LastUse::WrappedStatement | LastUse::WithQueuedWrite(_) | LastUse::Unknown => false,
         }
     }
 }
@@ -177,6 +184,9 @@ mod tests {
             (query("select 1"), idle(), [true, true]),
             (query("select pg_notify('a', '')"), idle(), [false, true]),
             (query("delete from t"), idle(), [false, true]),
+            (query("begin read write; delete from t; commit"), idle(), [false, false]),
+            (LastUse::RollingBack, in_transaction("NOTIFY a"), [false, true]),
+            (LastUse::RollingBack, Activity { text: None, ..in_transaction("") }, [false, true]),
             (query("begin; select f()"), wrote(), [true, true]),
             (LastUse::Unknown, idle(), [false, true]),
             (LastUse::Unknown, in_transaction("begin"), [false, true]),
@@ -187,7 +197,7 @@ mod tests {
             (
                 LastUse::RollingBack,
                 Activity { write_locks: true, ..in_transaction("") },
-                [false, true],
+                [false, false],
             ),
             (LastUse::RollingBack, wrote(), [false, false]),
             (LastUse::WithQueuedWrite(now), idle(), [false, true]),

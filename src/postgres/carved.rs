@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures_util::{FutureExt, future::BoxFuture};
 use sqlx::{PgPool, postgres::PgPoolOptions};
 
-use super::connector::Connector;
+use super::{backend::Socket, connector::Connector};
 
 /// How long a carved connection's backend is waited for, while the server gives no answer.
 const ANSWER_WITHIN: Duration = Duration::from_secs(5);
@@ -32,7 +32,8 @@ impl Connector {
                     let set_up =
                         set_up.map_err(|(_, cause)| sqlx::Error::Configuration(cause.into()))?;
                     let backend = connector.watch(set_up.identity);
-                    let exit = connector.monitor().wait_for_exit(&backend, false, ANSWER_WITHIN);
+                    let exit =
+                        connector.monitor().wait_for_exit(&backend, Socket::Open, ANSWER_WITHIN);
                     if may_connect(exit.boxed()) { Ok(()) } else { Err(sqlx::Error::PoolClosed) }
                 })
             });

@@ -10,7 +10,7 @@ use sqlx::{Connection as _, PgConnection};
 use tokio::{sync::oneshot, time::timeout};
 
 use super::{
-    backend::Backend,
+    backend::{Backend, Socket},
     cancel::LastUse,
     errors::Cause,
     monitor::Monitor,
@@ -130,10 +130,12 @@ impl Connection {
         let backend = &self.reuse.backend;
         if may_be_running {
             backend.abandon(LastUse::Unknown);
-            self.monitor.wait_for_exit(backend, true, answer_within).await;
+            let is_broken = reason == CloseReason::Broken;
+            let socket = if is_broken { Socket::Closed } else { Socket::Lingering };
+            self.monitor.wait_for_exit(backend, socket, answer_within).await;
         } else if reason == CloseReason::Broken {
             // Nothing waits for this backend, but if it did not see the socket close, it must be terminated.
-            drop(self.monitor.wait_for_exit(backend, true, answer_within));
+            drop(self.monitor.wait_for_exit(backend, Socket::Closed, answer_within));
         }
     }
 
@@ -143,7 +145,7 @@ impl Connection {
         answer_within: Duration,
     ) -> Option<impl Future<Output = ()> + use<>> {
         let closed_tx = self.closed_tx.take()?;
-        let exit = self.monitor.wait_for_exit(&self.reuse.backend, true, answer_within);
+        let exit = self.monitor.wait_for_exit(&self.reuse.backend, Socket::Closed, answer_within);
         Some(async {
             exit.await;
             drop(closed_tx);

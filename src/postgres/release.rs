@@ -10,7 +10,7 @@ use std::{
 };
 
 use futures_util::FutureExt;
-use sqlx::{Connection, PgConnection};
+use sqlx::{Connection, Executor, PgConnection};
 
 use super::{
     backend::Backend,
@@ -136,8 +136,14 @@ impl Reuse {
         let left_nothing = matches!(usage, Usage::RanNothing | Usage::Completed(Leftover::Nothing));
         self.has_leftovers |= !left_nothing;
         if let Usage::Unfinished(last_use) = usage {
+            let is_wrapped = matches!(last_use, LastUse::WrappedStatement);
             self.backend.abandon(last_use);
             *server_failed = self.drain(connection).await?;
+            if is_wrapped {
+                // If the statement has failed, this rolls back.
+                let commit = self.backend.watch(AtStake::Statement, connection.execute("COMMIT"));
+                commit.await.map(drop).or_else(|error| survives(&error))?;
+            }
         }
 
         // The hook must run outside any transaction, and may itself change settings.

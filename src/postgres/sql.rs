@@ -108,10 +108,11 @@ pub(super) fn may_control_transaction(sql: &str) -> bool {
         .any(|first| !matches!(first, Token::Word(word) if !is_any(word, &TRANSACTION_CONTROL)))
 }
 
-/// Whether the text names a function that acts outside this server's tables.
-pub(super) fn names_lasting_function(sql: &str) -> bool {
+/// Whether the text is a `NOTIFY`, or names a function that acts outside this server's tables.
+pub(super) fn acts_outside_tables(sql: &str) -> bool {
     let sql = sql.to_ascii_lowercase();
     LASTING_FUNCTIONS.iter().any(|name| sql.contains(name))
+        || first_words(&sql).any(|first| first == Token::Word("notify"))
 }
 
 /// The text on one line, without its comments, and with `?` for each literal.

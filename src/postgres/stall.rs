@@ -16,7 +16,7 @@ const PROBE_LIMIT: Duration = Duration::from_secs(8);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum BackendState {
     Working,
-    /// It is waiting for us. `safe_to_close` says that its caller has left, and nothing would be lost.
+    /// It is waiting for us. `safe_to_close` says that nothing would be lost.
     AwaitsUs {
         safe_to_close: bool,
     },
@@ -41,9 +41,7 @@ impl Stall {
         let (why, limit) = match self.state {
             BackendState::Working => return None,
             BackendState::Gone => (Silence::Gone, CONFIRMED_AFTER),
-            BackendState::AwaitsUs { safe_to_close } if safe_to_close || is_harmless => {
-                (Silence::Waiting, CONFIRMED_AFTER)
-            }
+            BackendState::AwaitsUs { safe_to_close: true } => (Silence::Waiting, CONFIRMED_AFTER),
             BackendState::AwaitsUs { .. } => (Silence::Waiting, self.stall_timeout?),
             BackendState::Unseen if is_harmless && self.caller_has_left => {
                 (Silence::Unseen, PROBE_LIMIT)
@@ -75,7 +73,8 @@ mod tests {
             (AtStake::Statement, waits(true), None, None, Some(1)),
             (AtStake::Statement, BackendState::Unseen, Some(60), Some(5), Some(65)),
             (AtStake::Statement, BackendState::Unseen, Some(60), None, None),
-            (AtStake::Nothing, waits(false), None, None, Some(1)),
+            (AtStake::Nothing, waits(true), None, None, Some(1)),
+            (AtStake::Nothing, waits(false), Some(60), None, Some(60)),
             (AtStake::Nothing, BackendState::Unseen, Some(60), None, Some(60)),
         ] {
             let given_up = (0..1000).find(|&held| {

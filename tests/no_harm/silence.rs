@@ -10,7 +10,7 @@ use crate::{
     harness::*,
     runner::tests,
     servers,
-    support::{abandon, proxy::ConnectFault},
+    support::{self, abandon, proxy::ConnectFault},
 };
 
 tests![
@@ -24,6 +24,9 @@ tests![
     an_abandoned_write_on_a_slow_link_is_left_to_arrive,
     an_abandoned_commit_is_left_to_arrive,
     an_abandoned_notify_is_left_to_arrive,
+    an_abandoned_commit_of_a_notify_is_left_to_arrive,
+    an_abandoned_copy_is_left_to_arrive,
+    a_write_is_left_to_arrive_after_its_runtime_has_shut_down,
     a_dropped_transaction_on_a_silent_connection_frees_its_locks,
 ];
 
@@ -135,7 +138,7 @@ async fn an_abandoned_write_on_a_slow_link_is_left_to_arrive() {
     run.proxy.limit_bandwidth(Some(12_500));
     let insert = format!("insert into t select length('{}')", "x".repeat(100_000));
     let before = run.proxy.round_trips();
-    abandon(crate::support::run(&pool, &insert), async {
+    abandon(support::run(&pool, &insert), async {
         until("it is being sent", async || run.proxy.round_trips() > before).await;
         sleep(secs(1)).await;
     })
@@ -200,6 +203,62 @@ async fn an_abandoned_notify_is_left_to_arrive() {
     abandon_in_transit(&run, client.try_call(notify)).await;
     deliver_late(&run).await;
     soon(listener.recv()).await.unwrap();
+}
+
+async fn an_abandoned_commit_of_a_notify_is_left_to_arrive() {
+    let scenario = async |notify: &str| {
+        let run = Run::single().await;
+        let client = run.open(Options::size(1)).await;
+        let mut listener = PgListener::connect_with(&run.admin).await.unwrap();
+        listener.listen(&run.role).await.unwrap();
+        let mut transaction = client.bulkhead().pool("w").unwrap().begin().await.unwrap();
+        support::run(&mut *transaction, &notify.replace("$role", &run.role)).await.unwrap();
+        abandon_in_transit(&run, transaction.commit()).await;
+        deliver_late(&run).await;
+        soon(listener.recv()).await.unwrap();
+    };
+    // The server shows only the first kilobyte of a statement.
+    let long = format!("select '{}', pg_notify('$role', '')", "x".repeat(2000));
+    tokio::join!(scenario("notify $role"), scenario(&long));
+}
+
+/// sqlx does not count the reply to a COPY as outstanding, so it is our probe that waits behind it.
+async fn an_abandoned_copy_is_left_to_arrive() {
+    compare(async |run| {
+        let client = run.open(Options::size(1)).await;
+        client.call("select 1").await;
+        on_pool!(client, pool => {
+            let mut lease = pool.acquire().await.unwrap();
+            let mut copy = lease.copy_in_raw("copy t from stdin").await.unwrap();
+            copy.send(&b"1\n"[..]).await.unwrap();
+            abandon_in_transit(run, copy.finish()).await;
+        });
+        deliver_late(run).await;
+        until("the row is there", async || run.rows().await == 1).await;
+        // `PgPool` lends that connection again with its replies out of sync, and fails this.
+        let next = client.try_call("select 1").await;
+        assert!(next.is_ok() || run.side == Side::PgPool, "{next:?}");
+    })
+    .await;
+}
+
+/// Its connection is closed at once, but the kernel still delivers what was sent.
+async fn a_write_is_left_to_arrive_after_its_runtime_has_shut_down() {
+    compare(async |run| {
+        let client = run.open(Options::size(1)).await;
+        on_pool!(client, pool => {
+            let mut lease = pool.acquire().await.unwrap();
+            run.proxy.silence_workloads();
+            on_another_runtime(async move || {
+                abandon(lease.execute("insert into t values (1)"), sleep(secs(1))).await;
+            })
+            .await;
+        });
+        deliver_late(run).await;
+        until("the row is there", async || run.rows().await == 1).await;
+        client.call("select 1").await;
+    })
+    .await;
 }
 
 /// One that has written waits for `stall_timeout`, in case its COMMIT is on its way.

@@ -395,6 +395,26 @@ async fn behind_a_transaction_pooler_the_cap_holds_without_cancels_and_both_repo
     soon(bulkhead.close(ms(100))).await;
 }
 
+/// We run it in a transaction of our own, which must end as the statement would have by itself.
+#[tokio::test]
+#[ignore = "needs pgbouncer"]
+async fn an_abandoned_unnamed_write_commits_behind_a_transaction_pooler() {
+    let db = Db::new().await;
+    let bouncer = PgBouncer::in_mode(&db, "transaction", "").await;
+    let (_bulkhead, pool) = transaction_mode(&bouncer, "workloads.w.max_size = 1").await;
+    // The second fails after its first row.
+    for last in [1, 0] {
+        let mut gate = db.admin.begin().await.unwrap();
+        run(&mut *gate, "select pg_advisory_xact_lock(1)").await.unwrap();
+        let sql =
+            "insert into t select 1 / n from pg_advisory_xact_lock(1), unnest(array[1, $1]) n";
+        let insert = sqlx::query(sql).bind(last).persistent(false).execute(&pool);
+        abandon(insert, db.until_count("wait_event_type = 'Lock'", 1)).await;
+        gate.commit().await.unwrap();
+        assert_eq!(value(&pool, "select count(*) from t").await, "2");
+    }
+}
+
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs pgbouncer"]
 async fn tenant_caps_and_the_breaker_hold_behind_a_transaction_pooler() {

@@ -14,7 +14,7 @@ use crate::{
     admission::{backoff::ConnectErrorKind, types::ConnectionState},
     config::Target,
     postgres::{
-        backend::Backend,
+        backend::{Backend, Socket},
         cancel::LastUse,
         connection::Connection,
         errors::{ConnectError, connect_error, is_broken},
@@ -214,6 +214,6 @@ impl Drop for HookGuard<'_> {
         let Some(identity) = self.identity else { return };
         let backend = self.connector.watch(identity.clone());
         backend.abandon(LastUse::Unknown);
-        drop(self.connector.monitor().wait_for_exit(&backend, true, Duration::ZERO));
+        drop(self.connector.monitor().wait_for_exit(&backend, Socket::Closed, Duration::ZERO));
     }
 }

@@ -19,7 +19,7 @@ use tokio::sync::{Notify, oneshot, watch};
 use watched::Watched;
 
 use super::{
-    backend::{Backend, Exit},
+    backend::{Backend, Exit, Socket},
     control::Privileges,
     errors::ConnectError,
     limitation::Limitation,
@@ -145,7 +145,7 @@ impl Monitors {
             monitor
                 .backends()
                 .into_iter()
-                .map(move |backend| monitor.wait_for_exit(&backend, true, answer_within))
+                .map(move |backend| monitor.wait_for_exit(&backend, Socket::Closed, answer_within))
         });
         futures_util::future::join_all(exits.collect::<Vec<_>>()).await;
     }
@@ -212,18 +212,13 @@ impl Monitor {
     pub(super) fn wait_for_exit(
         &self,
         backend: &Backend,
-        socket_is_closed: bool,
+        socket: Socket,
         answer_within: Duration,
     ) -> impl Future<Output = ()> + use<> {
         let (waiter, exited) = oneshot::channel();
         let state = self.state.lock();
         if state.backends.iter().any(|watched| std::ptr::eq(&*watched.backend, backend)) {
-            let exit = Exit {
-                since: Instant::now(),
-                socket_is_closed,
-                answer_within,
-                waiter: Some(waiter),
-            };
+            let exit = Exit { since: Instant::now(), socket, answer_within, waiter: Some(waiter) };
             backend.shared().exit = Some(exit);
             self.wake.notify_one();
         }

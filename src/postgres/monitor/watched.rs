@@ -6,11 +6,11 @@ use std::{
 };
 
 use crate::postgres::{
-    backend::{Backend, CallId},
+    backend::{Backend, CallId, Socket},
     cancel::PendingCancel,
     control::{Activity, BackendStatus, Condition, Signal},
     stall::{BackendState, Stall},
-    watchdog::Wait,
+    watchdog::{AtStake, Wait},
 };
 
 /// A socket that has been silent this long has its backend looked at, and again at this interval.
@@ -175,6 +175,12 @@ impl Watched {
     ) -> Option<PlannedSignal> {
         let rules = &self.backend.rules;
         let pending = question.pending_cancel.as_ref();
+        let is_safe_to_close = |seen| {
+            pending.is_some_and(|it| {
+                self.safe_to_cancel == Some(it.since)
+                    || it.is_safe_to_close(seen, rules.read_only, now)
+            })
+        };
         self.is_unseen = matches!(status, BackendStatus::Unseen);
         if let Some(silence) =
             self.silence.as_mut().filter(|silence| Some(silence.wait) == question.wait)
@@ -185,10 +191,9 @@ impl Watched {
                 BackendStatus::Present(seen) if seen.awaits_us => {
                     silence.is_urgent =
                         pending.is_some() && (seen.active || seen.idle_in_transaction);
-                    let safe_to_close = pending.is_some_and(|it| {
-                        self.safe_to_cancel == Some(it.since)
-                            || it.is_safe_to_close(seen, rules.read_only, now)
-                    });
+                    // A probe can be waiting behind an abandoned COPY, which sqlx has lost count of.
+                    let is_only_ours = silence.wait.at_stake() == AtStake::Nothing && !seen.active;
+                    let safe_to_close = is_only_ours || is_safe_to_close(seen);
                     BackendState::AwaitsUs { safe_to_close }
                 }
                 BackendStatus::Present(_) => BackendState::Working,
@@ -200,15 +205,25 @@ impl Watched {
             self.backend.shared().exit.take_if(|exit| exit.since <= asked);
             return None;
         };
-        self.terminate_if_orphaned(seen, asked).or_else(|| self.cancel_if_safe(question, seen, now))
+        self.terminate_if_orphaned(seen, is_safe_to_close(seen), asked)
+            .or_else(|| self.cancel_if_safe(question, seen, now))
     }
 
-    fn terminate_if_orphaned(&mut self, seen: &Activity, asked: Instant) -> Option<PlannedSignal> {
-        let is_closed =
-            self.backend.shared().exit.as_ref().is_some_and(|exit| exit.socket_is_closed);
+    /// Ends a backend that goes on waiting for a socket which we have closed.
+    fn terminate_if_orphaned(
+        &mut self,
+        seen: &Activity,
+        is_safe_to_close: bool,
+        asked: Instant,
+    ) -> Option<PlannedSignal> {
+        let after = match self.backend.shared().exit.as_ref()?.socket {
+            Socket::Open => None,
+            Socket::Lingering if !is_safe_to_close => self.backend.rules.stall_timeout,
+            Socket::Lingering | Socket::Closed => Some(LEAVES_WITHIN),
+        };
         self.orphaned_since =
-            (is_closed && seen.awaits_us).then(|| self.orphaned_since.unwrap_or(asked));
-        (asked - self.orphaned_since? >= LEAVES_WITHIN).then(PlannedSignal::terminate)
+            (after.is_some() && seen.awaits_us).then(|| self.orphaned_since.unwrap_or(asked));
+        (asked - self.orphaned_since? >= after?).then(PlannedSignal::terminate)
     }
 
     fn cancel_if_safe(
