@@ -293,8 +293,11 @@ impl<C: Pooled> Scheduler<C> {
     pub fn tick(&mut self, effects: &mut Effects<C>) {
         let now = effects.now;
         let is_due = |last: &mut Option<Instant>, every| {
-            last.take_if(|at| now - *at >= every);
-            last.is_none() && last.replace(now).is_none()
+            let is_due = last.is_none_or(|at| now - at >= every);
+            if is_due {
+                *last = Some(now);
+            }
+            is_due
         };
         if is_due(&mut self.swept, SWEEP_EVERY) {
             self.workloads.iter_mut().for_each(|workload| workload.sweep(effects));

@@ -46,7 +46,7 @@ impl Query {
         let is_prepared = self.arguments.is_some();
         self.needs_transaction =
             is_prepared && !self.persistent && !slot.connection().has_fixed_backend();
-        slot.start(match self.needs_transaction {
+        slot.mark_unfinished(match self.needs_transaction {
             true => LastUse::WrappedStatement,
             false => LastUse::Statement(self.sql.clone()),
         });

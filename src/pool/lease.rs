@@ -55,7 +55,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         if let Some(last_used) = self.last_used {
             let last_use = LastUse::of_lease(self, last_used);
-            self.slot.start(last_use);
+            self.slot.mark_unfinished(last_use);
         }
     }
 }

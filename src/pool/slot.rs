@@ -13,7 +13,7 @@ use crate::{
         cancel::LastUse,
         connection::Connection,
         errors::{CONNECTION_BROKE, describe_failure, gave_way, is_broken, is_server_failure},
-        release::{Decision, Reclaimed, Usage},
+        release::{Decision, ReclaimReport, Usage},
         sql::Leftover,
     },
     runtime::spawn_here,
@@ -79,7 +79,7 @@ impl Slot {
     }
 
     /// Notes that the connection may be running something from now on.
-    pub fn start(&mut self, last_use: LastUse) {
+    pub fn mark_unfinished(&mut self, last_use: LastUse) {
         self.outcome = Outcome::Succeeded;
         self.connection().reuse.usage = Usage::Unfinished(last_use);
     }
@@ -124,18 +124,19 @@ impl Slot {
 
     async fn end_transaction(mut self, connection: &mut PgConnection) -> sqlx::Result<bool> {
         let usage = Usage::Unfinished(LastUse::of_transaction(connection));
-        let reclaimed = self.connection().reuse.reclaim(connection, usage).await;
-        self.note_reclaim(reclaimed);
-        let is_clean = self.connection().mark_awaiting_return();
+        let report = self.connection().reuse.reclaim(connection, usage).await;
+        self.note_reclaim(report);
+        let is_clean = matches!(self.connection().reuse.usage, Usage::Reclaimed);
         if is_clean {
-            // sqlx pings the connection after this hook, and only then can we have it back.
+            // sqlx pings the connection after this hook, and it is unfit until we have it back.
+            self.connection().reuse.usage = Usage::Unfit(CloseReason::Dirty);
             spawn_here(async move { self.connection().take_back().await });
         }
         Ok(is_clean)
     }
 
-    fn note_reclaim(&mut self, reclaimed: Reclaimed) {
-        if reclaimed.server_failed && !self.is_between_rows && self.outcome == Outcome::Succeeded {
+    fn note_reclaim(&mut self, report: ReclaimReport) {
+        if report.server_failed && !self.is_between_rows && self.outcome == Outcome::Succeeded {
             self.outcome = Outcome::Failed;
             if matches!(self.connection().reuse.usage, Usage::Unfit(CloseReason::Broken)) {
                 self.workload.note_failure(CONNECTION_BROKE);
@@ -152,8 +153,8 @@ impl Slot {
             ..*self
         };
         spawn_here(async move {
-            let reclaimed = slot.connection().reclaim(usage).await;
-            slot.note_reclaim(reclaimed);
+            let report = slot.connection().reclaim(usage).await;
+            slot.note_reclaim(report);
         });
     }
 }

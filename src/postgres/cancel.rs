@@ -16,12 +16,13 @@ pub(crate) enum LastUse {
     /// A query on the pool that we run in a transaction of our own, for a pooler. The reclaim commits
     /// that, as the query would have committed by itself.
     WrappedStatement,
-    /// A statement inside a transaction that will be rolled back.
-    RollingBack,
+    /// sqlx's transaction was dropped, or forgotten. It will be rolled back, unless what was
+    /// dropped is its COMMIT.
+    OpenTransaction,
     /// A statement on a lease, behind which sqlx has queued something: a ROLLBACK, an advisory
     /// unlock, or the rest of a statement that was too large for the socket. The instant is the
     /// lease's last use.
-    WithQueuedWrite(Instant),
+    UnsentBytes(Instant),
     /// COMMIT or ROLLBACK completed, so nothing is running unless replies are out of sync.
     TransactionEnded,
     Unknown,
@@ -31,8 +32,8 @@ impl LastUse {
     /// What may be running on a lease that was last used at `last_used`.
     pub fn of_lease(connection: &PgConnection, last_used: Instant) -> Self {
         match (connection.is_in_transaction(), connection.should_flush()) {
-            (true, _) => Self::RollingBack,
-            (false, true) => Self::WithQueuedWrite(last_used),
+            (true, _) => Self::OpenTransaction,
+            (false, true) => Self::UnsentBytes(last_used),
             (false, false) => Self::Unknown,
         }
     }
@@ -40,7 +41,7 @@ impl LastUse {
     /// What may be running on the connection of a `Transaction` that has ended or was dropped.
     pub fn of_transaction(connection: &PgConnection) -> Self {
         let is_unfinished = connection.should_flush() || connection.is_in_transaction();
-        if is_unfinished { Self::RollingBack } else { Self::TransactionEnded }
+        if is_unfinished { Self::OpenTransaction } else { Self::TransactionEnded }
     }
 }
 
@@ -53,7 +54,7 @@ pub(super) struct PendingCancel {
 
 impl PendingCancel {
     /// Whether the statement that the server shows may be cancelled.
-    pub fn is_safe(&self, seen: &Activity, read_only: bool, now: Instant) -> bool {
+    pub fn is_safe_to_cancel(&self, seen: &Activity, read_only: bool, now: Instant) -> bool {
         let text = match &self.last_use {
             LastUse::Statement(sql) => Some(sql.as_str()),
             _ => seen.text.as_deref(),
@@ -73,10 +74,10 @@ impl PendingCancel {
 
     fn is_rolling_back(&self, seen: &Activity, now: Instant) -> bool {
         match self.last_use {
-            LastUse::RollingBack => true,
+            LastUse::OpenTransaction => true,
             // What is queued is a ROLLBACK for this statement if there is no advisory lock to
             // release, and the statement began between the lease's last use and its return.
-            LastUse::WithQueuedWrite(last_used) => {
+            LastUse::UnsentBytes(last_used) => {
                 let ages = now - self.since..=now - last_used;
                 !seen.advisory_locks
                     && ages.contains(&Duration::from_secs_f64(seen.seconds.max(0.0)))
@@ -94,7 +95,7 @@ impl PendingCancel {
     /// a transaction whose `commit` was dropped in the same state as one that was itself dropped.
     pub fn is_safe_to_close(&self, seen: &Activity, read_only: bool, now: Instant) -> bool {
         if seen.active {
-            return self.is_safe(seen, read_only, now);
+            return self.is_safe_to_cancel(seen, read_only, now);
         }
         match &self.last_use {
             // The query has arrived, and the transaction that it left open will be rolled back.
@@ -104,12 +105,12 @@ impl PendingCancel {
             LastUse::Statement(sql) => {
                 sql::is_lone_query(sql.as_str()) && !sql::acts_outside_tables(sql.as_str())
             }
-            LastUse::RollingBack | LastUse::WithQueuedWrite(_) if seen.idle_in_transaction => {
+            LastUse::OpenTransaction | LastUse::UnsentBytes(_) if seen.idle_in_transaction => {
                 !seen.has_written()
                     && seen.text.as_deref().is_some_and(|text| !sql::acts_outside_tables(text))
             }
-            LastUse::RollingBack | LastUse::TransactionEnded => true,
-            LastUse::WrappedStatement | LastUse::WithQueuedWrite(_) | LastUse::Unknown => false,
+            LastUse::OpenTransaction | LastUse::TransactionEnded => true,
+            LastUse::WrappedStatement | LastUse::UnsentBytes(_) | LastUse::Unknown => false,
         }
     }
 }
@@ -125,7 +126,7 @@ mod tests {
         let second = Duration::from_secs(1);
         let (lease_used, returned) = (Instant::now(), Instant::now() + second);
         let query = |sql: &'static str| LastUse::Statement(sql.into_sql_str());
-        let queued = || LastUse::WithQueuedWrite(lease_used);
+        let queued = || LastUse::UnsentBytes(lease_used);
         // Two seconds after the lease's last use, it runs a statement that began just after that.
         let runs = |text: &str| Activity {
             active: true,
@@ -135,7 +136,7 @@ mod tests {
             seconds: 1.9,
             ..Activity::default()
         };
-        let wrote = |text| Activity { wrote: true, write_locks: true, ..runs(text) };
+        let wrote = |text| Activity { has_xid: true, write_locks: true, ..runs(text) };
         let in_transaction = |text| Activity { transaction_start: Some(1), ..wrote(text) };
         const INSERT: &str = "insert into t values (1)";
 
@@ -152,11 +153,19 @@ mod tests {
             (LastUse::Unknown, runs("select 1"), [true, true]),
             (LastUse::Unknown, Activity { text: None, ..runs("") }, [false, true]),
             (LastUse::Unknown, in_transaction(INSERT), [false, true]),
-            (LastUse::RollingBack, in_transaction(INSERT), [true, true]),
-            (LastUse::RollingBack, wrote(INSERT), [false, true]),
-            (LastUse::RollingBack, in_transaction("COMMIT"), [false, false]),
-            (LastUse::RollingBack, in_transaction("select dblink_exec('a', 'b')"), [false, true]),
-            (LastUse::RollingBack, Activity { text: None, ..in_transaction("") }, [false, false]),
+            (LastUse::OpenTransaction, in_transaction(INSERT), [true, true]),
+            (LastUse::OpenTransaction, wrote(INSERT), [false, true]),
+            (LastUse::OpenTransaction, in_transaction("COMMIT"), [false, false]),
+            (
+                LastUse::OpenTransaction,
+                in_transaction("select dblink_exec('a', 'b')"),
+                [false, true],
+            ),
+            (
+                LastUse::OpenTransaction,
+                Activity { text: None, ..in_transaction("") },
+                [false, false],
+            ),
             (LastUse::TransactionEnded, in_transaction(INSERT), [false, true]),
             (queued(), in_transaction(INSERT), [true, true]),
             (queued(), Activity { advisory_locks: true, ..in_transaction(INSERT) }, [false, true]),
@@ -164,8 +173,8 @@ mod tests {
             (queued(), Activity { seconds: 0.5, ..in_transaction(INSERT) }, [false, true]),
         ] {
             let pending = PendingCancel { last_use, since: returned };
-            let safe =
-                [false, true].map(|read_only| pending.is_safe(&seen, read_only, returned + second));
+            let safe = [false, true]
+                .map(|read_only| pending.is_safe_to_cancel(&seen, read_only, returned + second));
             assert_eq!(safe, expected, "{:?}: {seen:?}", pending.last_use);
         }
     }
@@ -177,7 +186,7 @@ mod tests {
         let idle = Activity::default;
         let in_transaction =
             |text: &str| Activity { idle_in_transaction: true, text: Some(text.into()), ..idle() };
-        let wrote = || Activity { wrote: true, ..in_transaction("select f()") };
+        let wrote = || Activity { has_xid: true, ..in_transaction("select f()") };
 
         // The last use, what the server shows, and whether it is safe without and with `read_only`.
         for (last_use, seen, expected) in [
@@ -185,24 +194,28 @@ mod tests {
             (query("select pg_notify('a', '')"), idle(), [false, true]),
             (query("delete from t"), idle(), [false, true]),
             (query("begin read write; delete from t; commit"), idle(), [false, false]),
-            (LastUse::RollingBack, in_transaction("NOTIFY a"), [false, true]),
-            (LastUse::RollingBack, Activity { text: None, ..in_transaction("") }, [false, true]),
+            (LastUse::OpenTransaction, in_transaction("NOTIFY a"), [false, true]),
+            (
+                LastUse::OpenTransaction,
+                Activity { text: None, ..in_transaction("") },
+                [false, true],
+            ),
             (query("begin; select f()"), wrote(), [true, true]),
             (LastUse::Unknown, idle(), [false, true]),
             (LastUse::Unknown, in_transaction("begin"), [false, true]),
             (LastUse::Unknown, wrote(), [false, false]),
-            (LastUse::RollingBack, idle(), [true, true]),
-            (LastUse::RollingBack, in_transaction("select 1"), [true, true]),
-            (LastUse::RollingBack, in_transaction("select pg_notify('a', '')"), [false, true]),
+            (LastUse::OpenTransaction, idle(), [true, true]),
+            (LastUse::OpenTransaction, in_transaction("select 1"), [true, true]),
+            (LastUse::OpenTransaction, in_transaction("select pg_notify('a', '')"), [false, true]),
             (
-                LastUse::RollingBack,
+                LastUse::OpenTransaction,
                 Activity { write_locks: true, ..in_transaction("") },
                 [false, false],
             ),
-            (LastUse::RollingBack, wrote(), [false, false]),
-            (LastUse::WithQueuedWrite(now), idle(), [false, true]),
-            (LastUse::WithQueuedWrite(now), in_transaction("select 1"), [true, true]),
-            (LastUse::WithQueuedWrite(now), wrote(), [false, false]),
+            (LastUse::OpenTransaction, wrote(), [false, false]),
+            (LastUse::UnsentBytes(now), idle(), [false, true]),
+            (LastUse::UnsentBytes(now), in_transaction("select 1"), [true, true]),
+            (LastUse::UnsentBytes(now), wrote(), [false, false]),
             (LastUse::TransactionEnded, idle(), [true, true]),
         ] {
             let pending = PendingCancel { last_use, since: now };

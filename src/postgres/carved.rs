@@ -31,7 +31,7 @@ impl Connector {
                     let set_up = connector.set_up(connection).await;
                     let set_up =
                         set_up.map_err(|(_, cause)| sqlx::Error::Configuration(cause.into()))?;
-                    let backend = connector.watch(set_up.identity);
+                    let backend = connector.register_backend(set_up.identity);
                     let exit =
                         connector.monitor().wait_for_exit(&backend, Socket::Open, ANSWER_WITHIN);
                     if may_connect(exit.boxed()) { Ok(()) } else { Err(sqlx::Error::PoolClosed) }

@@ -14,7 +14,7 @@ use super::{
     cancel::LastUse,
     errors::Cause,
     monitor::Monitor,
-    release::{Reclaimed, Reuse, Usage},
+    release::{ReclaimReport, Reuse, Usage},
     solo_pool::{PendingTransaction, ReleaseHook, SoloPool},
     watchdog::AtStake,
 };
@@ -77,7 +77,7 @@ impl Connection {
     }
 
     /// See [`Reuse::reclaim`].
-    pub fn reclaim(&mut self, usage: Usage) -> impl Future<Output = Reclaimed> {
+    pub fn reclaim(&mut self, usage: Usage) -> impl Future<Output = ReclaimReport> {
         self.reuse.reclaim(self.pool.get_mut(), usage)
     }
 
@@ -98,16 +98,6 @@ impl Connection {
     pub fn take_for_transaction(&mut self) -> PendingTransaction {
         self.reuse.usage = Usage::Unfit(CloseReason::Dirty);
         self.pool.take_for_transaction()
-    }
-
-    /// Says whether a reclaim has found a transaction's connection clean. If so, it is marked unfit
-    /// again until sqlx's connection has been [taken back](Self::take_back).
-    pub fn mark_awaiting_return(&mut self) -> bool {
-        let is_clean = matches!(self.reuse.usage, Usage::Reclaimed);
-        if is_clean {
-            self.reuse.usage = Usage::Unfit(CloseReason::Dirty);
-        }
-        is_clean
     }
 
     /// Takes sqlx's connection back from a transaction.

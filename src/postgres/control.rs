@@ -56,7 +56,7 @@ const STATUS: &str = about_backends!(
             coalesce(state = 'active', false) as active,
             coalesce(state like 'idle%' or wait_event in ('ClientRead', 'ClientWrite'), false) as awaits_us,
             coalesce(state like 'idle in%', false) as idle_in_transaction,
-            backend_xid is not null as wrote,
+            backend_xid is not null as has_xid,
             coalesce(locks.write, false) as write_locks,
             coalesce(locks.advisory, false) as advisory_locks,
             (extract(epoch from xact_start) * 1e6)::int8 as transaction_start,
@@ -106,8 +106,8 @@ pub(super) struct Activity {
     /// It is idle, or blocked on its socket.
     pub awaits_us: bool,
     pub idle_in_transaction: bool,
-    /// Its transaction has written a row on this server.
-    pub wrote: bool,
+    /// Its transaction has written or locked a row on this server.
+    pub has_xid: bool,
     /// It holds a table lock that reads do not take, as after a write to a foreign table.
     pub write_locks: bool,
     pub advisory_locks: bool,
@@ -121,9 +121,9 @@ pub(super) struct Activity {
 }
 
 impl Activity {
-    /// Whether its transaction has written, on this server or to a foreign table.
+    /// Whether its transaction may have written, on this server or to a foreign table.
     pub fn has_written(&self) -> bool {
-        self.wrote || self.write_locks
+        self.has_xid || self.write_locks
     }
 }
 

@@ -52,7 +52,7 @@ pub(crate) enum Decision {
 }
 
 /// What a reclaim has learned of the caller's last work.
-pub(crate) struct Reclaimed {
+pub(crate) struct ReclaimReport {
     /// The server failed that work, or took too long over it.
     pub server_failed: bool,
 }
@@ -77,7 +77,7 @@ pub(crate) struct Reuse {
     /// `None` leaves it to the call: the session is reset for a tenant.
     pub(super) reset_session: Option<bool>,
     /// Whether the present call's session is reset.
-    pub(super) resets: bool,
+    pub(super) reset_for_this_call: bool,
     /// A caller without `reset_session` may have left something in the session.
     pub(super) has_leftovers: bool,
     /// It has never been lent. As in sqlx, `before_acquire` skips it.
@@ -94,7 +94,7 @@ impl Reuse {
             Usage::NotLent => return Decision::Untouched,
             Usage::Reclaimed => false,
             Usage::Unfinished(_) | Usage::Completed(Leftover::SettingOrTransaction) => true,
-            Usage::Completed(Leftover::SessionState) if self.resets => true,
+            Usage::Completed(Leftover::SessionState) if self.reset_for_this_call => true,
             Usage::Completed(_) | Usage::RanNothing => {
                 self.has_leftovers |= matches!(usage, Usage::Completed(Leftover::SessionState));
                 (self.hooks.after_release.is_some() && !self.close_requested)
@@ -116,11 +116,11 @@ impl Reuse {
 
     /// Waits out whatever the caller left running, while the monitor cancels it if that is safe, and
     /// then cleans the connection.
-    pub async fn reclaim(&mut self, connection: &mut PgConnection, usage: Usage) -> Reclaimed {
+    pub async fn reclaim(&mut self, connection: &mut PgConnection, usage: Usage) -> ReclaimReport {
         let mut server_failed = false;
         let result = self.clean(connection, usage, &mut server_failed).await;
         self.usage = result.map_or_else(Usage::Unfit, |()| Usage::Reclaimed);
-        Reclaimed { server_failed: server_failed || result == Err(CloseReason::Broken) }
+        ReclaimReport { server_failed: server_failed || result == Err(CloseReason::Broken) }
     }
 
     async fn clean(
@@ -226,7 +226,7 @@ impl Reuse {
     }
 
     fn needs_reset(&self) -> bool {
-        self.resets && self.has_leftovers
+        self.reset_for_this_call && self.has_leftovers
     }
 
     /// Clears the session, and sets it up again as on a new connection.
@@ -261,7 +261,7 @@ impl Reuse {
     /// Notes who the next caller is, and says whether the connection can be lent to it with no I/O.
     #[inline]
     pub fn is_ready_for(&mut self, is_tenant: bool) -> bool {
-        self.resets = self.reset_session.unwrap_or(is_tenant);
+        self.reset_for_this_call = self.reset_session.unwrap_or(is_tenant);
         !self.needs_reset()
             && (self.is_new || self.hooks.before_acquire.is_none())
             && !self.backend.runtime.has_shut_down()
@@ -279,7 +279,7 @@ impl Reuse {
                 self.reset(connection).await?;
             }
             if let Some(hook) = self.hooks.before_acquire.clone() {
-                self.has_leftovers |= !self.resets;
+                self.has_leftovers |= !self.reset_for_this_call;
                 self.run_hook(connection, "before_acquire", hook, idle_for).await?;
                 // A hook can leave a transaction open, or change a setting, like any caller.
                 self.run_probe(self.probe.restore(connection, false)).await?;

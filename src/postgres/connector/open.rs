@@ -104,14 +104,14 @@ impl Connector {
             close_requested: false,
             server_is_read_only: read_only,
             expects_writes: !rules.read_only && !cannot_write,
-            backend: self.watch(identity),
+            backend: self.register_backend(identity),
             has_fixed_backend,
             hooks: self.spec.hooks.clone(),
             probe: Probe::new(kept, &late),
             opened,
             secret_settings: late.into_iter().filter(|(name, _)| may_be_secret(name)).collect(),
             reset_session: if has_fixed_backend { self.spec.reset_session } else { Some(false) },
-            resets: false,
+            reset_for_this_call: false,
             has_leftovers: false,
             is_new: true,
         };
@@ -126,9 +126,9 @@ impl Connector {
     }
 
     /// Has the monitor watch a new connection's backend.
-    pub(crate) fn watch(&self, identity: Identity) -> Arc<Backend> {
+    pub(crate) fn register_backend(&self, identity: Identity) -> Arc<Backend> {
         let backend = Backend::new(identity, self.spec.rules.clone());
-        self.monitor().watch(backend.clone());
+        self.monitor().register(backend.clone());
         backend
     }
 
@@ -212,7 +212,7 @@ struct HookGuard<'a> {
 impl Drop for HookGuard<'_> {
     fn drop(&mut self) {
         let Some(identity) = self.identity else { return };
-        let backend = self.connector.watch(identity.clone());
+        let backend = self.connector.register_backend(identity.clone());
         backend.abandon(LastUse::Unknown);
         drop(self.connector.monitor().wait_for_exit(&backend, Socket::Closed, Duration::ZERO));
     }

@@ -202,7 +202,7 @@ impl Monitor {
     }
 
     /// Watches a backend for as long as its connection exists.
-    pub(super) fn watch(self: &Arc<Self>, backend: Arc<Backend>) {
+    pub(super) fn register(self: &Arc<Self>, backend: Arc<Backend>) {
         self.state.lock().backends.push(Watched::new(backend));
         self.keep_running();
     }

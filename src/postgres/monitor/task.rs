@@ -23,7 +23,7 @@ use crate::{
 /// How often the server is pinged, if there is nothing else to ask.
 const PING_EVERY: Duration = Duration::from_secs(1);
 /// Shorter than a workload's, since it decides how soon health shows a silent server.
-const SHORTEST_CONNECT_LIMIT: Duration = Duration::from_secs(3);
+const SHORTEST_CONTROL_CONNECT: Duration = Duration::from_secs(3);
 
 /// Runs until the monitor is no longer wanted.
 pub(super) async fn run(monitor: &Monitor) {
@@ -170,7 +170,7 @@ impl<'a> Task<'a> {
 
     async fn connect(&mut self) {
         let monitor = self.monitor;
-        let limit = monitor.state.lock().connect_within.max(SHORTEST_CONNECT_LIMIT);
+        let limit = monitor.state.lock().connect_within.max(SHORTEST_CONTROL_CONNECT);
         let (mut is_logged_in, may_be_queued) = (false, monitor.endpoint().may_queue_connects());
         let connect = async {
             let connection = monitor.session.connect(":control").await?;

@@ -240,7 +240,8 @@ impl Watched {
         let mut shared = self.backend.shared();
         shared.pending_cancel.as_ref().filter(|present| present.since == pending.since)?;
         shared.overran = true;
-        self.safe_to_cancel = pending.is_safe(seen, rules.read_only, now).then_some(pending.since);
+        self.safe_to_cancel =
+            pending.is_safe_to_cancel(seen, rules.read_only, now).then_some(pending.since);
         self.safe_to_cancel.map(|_| PlannedSignal {
             signal: Signal::Cancel,
             condition: Condition {
@@ -270,7 +271,7 @@ impl PlannedSignal {
     pub fn give_way(seen: &Activity, waiter: i32) -> Option<Self> {
         let condition = Condition {
             statement_start: None,
-            transaction_start: Some(seen.transaction_start.filter(|_| !seen.wrote)?),
+            transaction_start: Some(seen.transaction_start.filter(|_| !seen.has_xid)?),
             has_not_written: true,
         };
         let signal = if seen.awaits_us { Signal::Terminate } else { Signal::Cancel };
