@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
+use sqlx::{Connection, PgConnection};
 use sqlx_bulkhead::{Bulkhead, Pool, Status, WorkloadStatus, testing::Postgres};
 
 use crate::{
@@ -39,9 +40,10 @@ impl Primary {
     async fn set_read_only(&self, on_or_off: &str) {
         self.db.run(&format!("alter system set default_transaction_read_only = {on_or_off}")).await;
         self.db.run("select pg_reload_conf()").await;
+        // The server accepts a new connection only once it has signalled every backend to reload.
         until("the server has reloaded", async || {
-            value(&self.db.admin, "current_setting('default_transaction_read_only')").await
-                == on_or_off
+            let mut new = PgConnection::connect(&self.db.url).await.unwrap();
+            value(&mut new, "current_setting('default_transaction_read_only')").await == on_or_off
         })
         .await;
     }
