@@ -97,6 +97,7 @@ impl Connection {
     /// Gives sqlx's connection away. Until it is [taken back](Self::take_back), this one is unfit.
     pub fn take_for_transaction(&mut self) -> PendingTransaction {
         self.reuse.usage = Usage::Unfit(CloseReason::Dirty);
+        self.reuse.may_be_sending = true;
         self.pool.take_for_transaction()
     }
 
@@ -120,8 +121,7 @@ impl Connection {
         let backend = &self.reuse.backend;
         if may_be_running {
             backend.abandon(LastUse::Unknown);
-            let is_broken = reason == CloseReason::Broken;
-            let socket = if is_broken { Socket::Closed } else { Socket::Lingering };
+            let socket = if self.reuse.may_be_sending { Socket::Lingering } else { Socket::Closed };
             self.monitor.wait_for_exit(backend, socket, answer_within).await;
         } else if reason == CloseReason::Broken {
             // Nothing waits for this backend, but if it did not see the socket close, it must be terminated.

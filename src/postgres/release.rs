@@ -80,6 +80,8 @@ pub(crate) struct Reuse {
     pub(super) reset_for_this_call: bool,
     /// A caller without `reset_session` may have left something in the session.
     pub(super) has_leftovers: bool,
+    /// A caller has left, and nothing has yet shown that all it sent has reached the server.
+    pub(super) may_be_sending: bool,
     /// It has never been lent. As in sqlx, `before_acquire` skips it.
     pub(super) is_new: bool,
 }
@@ -104,6 +106,7 @@ impl Reuse {
         if needs_reclaim {
             // Marked now, in case the reclaim never ends, as on a runtime that shuts down.
             self.usage = Usage::Unfit(CloseReason::Dirty);
+            self.may_be_sending = matches!(usage, Usage::Unfinished(_));
             Decision::Reclaim(usage)
         } else if self.close_requested {
             Decision::Close(CloseReason::Requested)
@@ -120,6 +123,8 @@ impl Reuse {
         let mut server_failed = false;
         let result = self.clean(connection, usage, &mut server_failed).await;
         self.usage = result.map_or_else(Usage::Unfit, |()| Usage::Reclaimed);
+        // A socket whose runtime has shut down fails all I/O, although the kernel still sends.
+        self.may_be_sending &= result.is_err() && self.backend.runtime.has_shut_down();
         ReclaimReport { server_failed: server_failed || result == Err(CloseReason::Broken) }
     }
 

@@ -27,6 +27,7 @@ tests![
     an_abandoned_commit_of_a_notify_is_left_to_arrive,
     an_abandoned_copy_is_left_to_arrive,
     a_write_is_left_to_arrive_after_its_runtime_has_shut_down,
+    a_write_is_left_to_arrive_after_its_sockets_runtime_has_shut_down,
     a_dropped_transaction_on_a_silent_connection_frees_its_locks,
 ];
 
@@ -259,6 +260,21 @@ async fn a_write_is_left_to_arrive_after_its_runtime_has_shut_down() {
         client.call("select 1").await;
     })
     .await;
+}
+
+/// The reclaim runs, and finds the socket unusable although the network is sound.
+async fn a_write_is_left_to_arrive_after_its_sockets_runtime_has_shut_down() {
+    let run = Run::single().await;
+    let client = run.open(Options::size(1)).await;
+    let pool = client.bulkhead().pool("w").unwrap();
+    let other = tokio::runtime::Runtime::new().unwrap();
+    let mut lease = other.spawn(pool.acquire()).await.unwrap().unwrap();
+    abandon_in_transit(&run, lease.execute("insert into t values (1)")).await;
+    tokio::task::spawn_blocking(|| drop(other)).await.unwrap();
+    drop(lease);
+    deliver_late(&run).await;
+    client.try_call("select 1").await.unwrap();
+    assert_eq!(run.rows().await, 1);
 }
 
 /// One that has written waits for `stall_timeout`, in case its COMMIT is on its way.

@@ -113,6 +113,7 @@ impl Connector {
             reset_session: if has_fixed_backend { self.spec.reset_session } else { Some(false) },
             reset_for_this_call: false,
             has_leftovers: false,
+            may_be_sending: false,
             is_new: true,
         };
         Ok(Box::new(Connection {
