@@ -173,52 +173,55 @@ impl Watched {
         asked: Instant,
         now: Instant,
     ) -> Option<PlannedSignal> {
-        let rules = &self.backend.rules;
-        let pending = question.pending_cancel.as_ref();
-        let is_safe_to_close = |seen| {
-            pending.is_some_and(|it| {
-                self.safe_to_cancel == Some(it.since)
-                    || it.is_safe_to_close(seen, rules.read_only, now)
-            })
-        };
         self.is_unseen = matches!(status, BackendStatus::Unseen);
-        if let Some(silence) =
-            self.silence.as_mut().filter(|silence| Some(silence.wait) == question.wait)
-        {
+        if let Some(mut silence) = self.silence.take_if(|it| Some(it.wait) == question.wait) {
             let state = match status {
                 BackendStatus::Gone => BackendState::Gone,
                 BackendStatus::Unseen => BackendState::Unseen,
                 BackendStatus::Present(seen) if seen.awaits_us => {
-                    silence.is_urgent =
-                        pending.is_some() && (seen.active || seen.idle_in_transaction);
+                    silence.is_urgent = question.pending_cancel.is_some()
+                        && (seen.active || seen.idle_in_transaction);
                     // A probe can be waiting behind an abandoned COPY, which sqlx has lost count of.
                     let is_only_ours = silence.wait.at_stake() == AtStake::Nothing && !seen.active;
-                    let safe_to_close = is_only_ours || is_safe_to_close(seen);
+                    let safe_to_close = is_only_ours || self.is_safe_to_close(question, seen, now);
                     BackendState::AwaitsUs { safe_to_close }
                 }
                 BackendStatus::Present(_) => BackendState::Working,
             };
             silence.note(state, asked);
             silence.give_up_if_stalled(&self.backend, now);
+            self.silence = Some(silence);
         }
         let BackendStatus::Present(seen) = status else {
             self.backend.shared().exit.take_if(|exit| exit.since <= asked);
             return None;
         };
-        self.terminate_if_orphaned(seen, is_safe_to_close(seen), asked)
+        self.terminate_if_orphaned(question, seen, asked, now)
             .or_else(|| self.cancel_if_safe(question, seen, now))
+    }
+
+    /// Whether its caller has left, and closing its connection would lose none of that caller's work.
+    fn is_safe_to_close(&self, question: &Question, seen: &Activity, now: Instant) -> bool {
+        question.pending_cancel.as_ref().is_some_and(|pending| {
+            self.safe_to_cancel == Some(pending.since)
+                || pending.is_safe_to_close(seen, self.backend.rules.read_only, now)
+        })
     }
 
     /// Ends a backend that goes on waiting for a socket which we have closed.
     fn terminate_if_orphaned(
         &mut self,
+        question: &Question,
         seen: &Activity,
-        is_safe_to_close: bool,
         asked: Instant,
+        now: Instant,
     ) -> Option<PlannedSignal> {
-        let after = match self.backend.shared().exit.as_ref()?.socket {
+        let socket = self.backend.shared().exit.as_ref()?.socket;
+        let after = match socket {
             Socket::Open => None,
-            Socket::Lingering if !is_safe_to_close => self.backend.rules.stall_timeout,
+            Socket::Lingering if !self.is_safe_to_close(question, seen, now) => {
+                self.backend.rules.stall_timeout
+            }
             Socket::Lingering | Socket::Closed => Some(LEAVES_WITHIN),
         };
         self.orphaned_since =
