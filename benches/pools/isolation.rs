@@ -22,7 +22,7 @@ use crate::{
     measure::{
         ROUND, Series,
         Target::{self, AtLeast, AtMost},
-        rate, round_count, rounds,
+        millis, rate, round_count, rounds,
     },
     support::{config, ms, run, single},
     throughput::{CALLERS, point},
@@ -128,7 +128,7 @@ where
         let (checkout, sent) = (checkout.clone(), Instant::now());
         let task = tokio::spawn(async move {
             sqlx::query("select name from items where id = 1").execute(&checkout).await.unwrap();
-            sent.elapsed().as_secs_f64() * 1e3
+            millis(sent.elapsed())
         });
         checkouts.extend((began.elapsed() >= settling).then_some(task));
     }

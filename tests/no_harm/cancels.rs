@@ -1,7 +1,5 @@
 //! A cancel never undoes what an abandoned statement would have done on a `PgPool`.
 
-use sqlx::postgres::PgListener;
-
 use crate::{
     client::{Options, Way},
     harness::*,
@@ -43,8 +41,7 @@ fn loopback(database: &Database) -> [(&'static str, String); 5] {
 
 async fn an_abandoned_notify_is_delivered() {
     compare(async |run| {
-        let mut listener = PgListener::connect_with(&run.admin).await.unwrap();
-        listener.listen(&run.role).await.unwrap();
+        let mut listener = run.listen().await;
         abandon_asleep(run, "select pg_notify(current_user, 'abandoned'), pg_sleep(4)").await;
         run.admin("notify $role, 'later'").await;
         let first = soon(listener.recv()).await.unwrap();

@@ -5,14 +5,14 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::{BoxFuture, join_all, try_join_all};
-use sqlx::{AssertSqlSafe, PgConnection, PgPool, postgres::PgPoolOptions};
+use futures_util::future::{join_all, try_join_all};
+use sqlx::{AssertSqlSafe, PgPool, postgres::PgPoolOptions};
 use sqlx_bulkhead::{Bulkhead, Config, Pool, Status};
 use tokio::time::timeout;
 
 use crate::{
     harness::{PATIENCE, until},
-    support::{config, run},
+    support::{config, hook},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -99,14 +99,6 @@ impl Options {
         }
         options
     }
-}
-
-fn hook<'c, T: Send + 'c>(
-    connection: &'c mut PgConnection,
-    sql: &'static str,
-    value: T,
-) -> BoxFuture<'c, sqlx::Result<T>> {
-    Box::pin(async move { run(connection, sql).await.map(|_| value) })
 }
 
 #[derive(Clone)]

@@ -5,7 +5,10 @@
 
 use std::{convert::Infallible, panic::resume_unwind, thread, time::Duration};
 
-use sqlx::{PgPool, postgres::PgPoolOptions};
+use sqlx::{
+    PgPool,
+    postgres::{PgListener, PgPoolOptions},
+};
 use tokio::{sync::oneshot, time::sleep};
 
 use crate::{
@@ -178,6 +181,13 @@ impl Run {
 
     pub async fn until_blocked(&self, count: usize) {
         self.until_backends("wait_event = 'relation'", count).await;
+    }
+
+    /// Listens on the channel that has the role's name.
+    pub async fn listen(&self) -> PgListener {
+        let mut listener = PgListener::connect_with(&self.admin).await.unwrap();
+        listener.listen(&self.role).await.unwrap();
+        listener
     }
 
     pub async fn rows(&self) -> usize {

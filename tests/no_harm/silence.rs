@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use sqlx::{Executor, postgres::PgListener};
+use sqlx::Executor;
 use tokio::time::{sleep, timeout};
 
 use crate::{
@@ -195,8 +195,7 @@ async fn an_abandoned_commit_is_left_to_arrive() {
 async fn an_abandoned_notify_is_left_to_arrive() {
     let run = Run::single().await;
     let client = run.open(Options::size(1).keys("ping_after = '1h'")).await;
-    let mut listener = PgListener::connect_with(&run.admin).await.unwrap();
-    listener.listen(&run.role).await.unwrap();
+    let mut listener = run.listen().await;
     let notify = "select pg_notify(current_user, clock_timestamp()::text)";
     // The first call prepares the statement, so that the second sends all of it at once.
     client.try_call(notify).await.unwrap();
@@ -210,8 +209,7 @@ async fn an_abandoned_commit_of_a_notify_is_left_to_arrive() {
     let scenario = async |notify: &str| {
         let run = Run::single().await;
         let client = run.open(Options::size(1)).await;
-        let mut listener = PgListener::connect_with(&run.admin).await.unwrap();
-        listener.listen(&run.role).await.unwrap();
+        let mut listener = run.listen().await;
         let mut transaction = client.bulkhead().pool("w").unwrap().begin().await.unwrap();
         support::run(&mut *transaction, &notify.replace("$role", &run.role)).await.unwrap();
         abandon_in_transit(&run, transaction.commit()).await;

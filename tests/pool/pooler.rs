@@ -539,8 +539,7 @@ async fn pgbouncers_limits_are_connection_limits() {
 async fn refusing_server(code: &str, message: &str) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("postgres://app@{}/shop?sslmode=disable", listener.local_addr().unwrap());
-    let fields = format!("SFATAL\0VFATAL\0C{code}\0M{message}\0\0");
-    let reply = [b"E", &(fields.len() as u32 + 4).to_be_bytes()[..], fields.as_bytes()].concat();
+    let reply = proxy::fatal_error(code, message);
     tokio::spawn(async move {
         while let Ok((mut client, _)) = listener.accept().await {
             let Ok(length) = client.read_u32().await else { continue };

@@ -7,8 +7,6 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::SeqCst},
 };
 
-use futures_util::future::BoxFuture;
-use sqlx::PgConnection;
 use sqlx_bulkhead::{Bulkhead, ConfigBuilder, Pool, Pooler, testing::Postgres};
 
 use crate::{
@@ -47,15 +45,6 @@ async fn pool_with(
     let toml = format!("workloads.w = {{ max_size = 1, acquire_timeout = '20s', {keys} }}");
     let config = add_hooks(config(url, &toml.replace(",  }", " }")).into_builder());
     Bulkhead::connect(config.build().unwrap()).await.unwrap().pool("w").unwrap()
-}
-
-/// The body of a hook that runs `sql` and gives `result`.
-fn hook<'c, T: Send + 'c>(
-    connection: &'c mut PgConnection,
-    sql: &'static str,
-    result: T,
-) -> BoxFuture<'c, sqlx::Result<T>> {
-    Box::pin(async move { sqlx::raw_sql(sql).execute(connection).await.map(|_| result) })
 }
 
 async fn pid(pool: &Pool) -> String {

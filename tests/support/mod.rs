@@ -11,6 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::future::BoxFuture;
 use sqlx::{AssertSqlSafe, Connection, PgConnection, PgExecutor, PgPool, postgres::PgPoolOptions};
 use sqlx_bulkhead::{
     Bulkhead, Config, Pool, Reason, Rejection, WorkloadSnapshot, testing::Postgres,
@@ -59,6 +60,15 @@ pub async fn abandon(work: impl Future, moment: impl Future) {
 /// Runs `sql` unprepared, and gives the number of rows that it returned or changed.
 pub async fn run<'c>(executor: impl PgExecutor<'c>, sql: &str) -> sqlx::Result<u64> {
     Ok(sqlx::raw_sql(AssertSqlSafe(sql)).execute(executor).await?.rows_affected())
+}
+
+/// The body of a hook that runs `sql` and gives `result`.
+pub fn hook<'c, T: Send + 'c>(
+    connection: &'c mut PgConnection,
+    sql: &'static str,
+    result: T,
+) -> BoxFuture<'c, sqlx::Result<T>> {
+    Box::pin(async move { run(connection, sql).await.map(|_| result) })
 }
 
 /// Evaluates an SQL expression in a prepared query, and gives its value as text.

@@ -208,6 +208,12 @@ impl Proxy {
     }
 }
 
+/// The message with which a server turns a connect away.
+pub fn fatal_error(code: &str, message: &str) -> Vec<u8> {
+    let fields = format!("SFATAL\0VFATAL\0C{code}\0M{message}\0\0");
+    [b"E", &(fields.len() as u32 + 4).to_be_bytes()[..], fields.as_bytes()].concat()
+}
+
 /// A child process that another test is starting shares our closed socket until it calls `exec`.
 fn retry<T>(bind: impl Fn() -> io::Result<T>) -> T {
     let bound = (0..500).find_map(|_| bind().inspect_err(|_| thread::sleep(POLL)).ok());
@@ -256,9 +262,8 @@ impl Shared {
             Some(ConnectFault::Hang) => return io::copy(&mut &client, &mut io::sink()).map(drop),
             Some(ConnectFault::StartingUp) => {
                 (&client).read_exact(&mut startup[..length])?;
-                let fields = b"SFATAL\0VFATAL\0C57P03\0Mthe database system is starting up\0\0";
-                let length = (4 + fields.len() as u32).to_be_bytes();
-                return (&client).write_all(&[b"E", &length[..], fields].concat());
+                let reply = fatal_error("57P03", "the database system is starting up");
+                return (&client).write_all(&reply);
             }
             None => thread::sleep(delay),
         }
